@@ -1,0 +1,233 @@
+// Attention for a few query rows per KV head. Vectors run along the head dimension, and keys and
+// values are converted in registers, straight from the cache.
+//
+// Rows go in bundles of R. A bundle's scores are laid out [key][row], so lane i belongs to row i % R.
+#pragma once
+
+#include "attention/rows.h"
+
+namespace offroad::OFFROAD_ISA {
+
+constexpr int kDecodeKeys = 32;  // a block of the streaming softmax
+constexpr int kSums = kRegisters / 2;
+
+struct DecodeScratch {
+  float *queries, *sums, *staged, *angles;
+  Vec *maxima, *totals, *slopes;
+
+  DecodeScratch(Arena& arena, const Widths& w, Index rows)
+      : queries(arena.take(rows * w.query)),
+        sums(arena.take(rows * w.value)),
+        staged(arena.take(kDecodeKeys * w.staged)),
+        angles(arena.take(2 * w.key)),
+        maxima(arena.take<Vec>(rows)),
+        totals(arena.take<Vec>(rows)),
+        slopes(arena.take<Vec>(rows)) {}
+};
+
+// One head's keys or values in a block, and those to fetch meanwhile.
+struct Stream {
+  char* const* rows;
+  char* const* ahead;  // null if there is nothing to fetch
+  Index offset;
+};
+
+template <class Format, int R>
+static void score_block(const float* queries, Index width, Stream keys, Index count, float* scores) {
+  constexpr int kKeys = kSums / R;
+  for (Index first = 0; first < count; first += kKeys) {
+    const char* key[kKeys];
+    UNROLL for (int j = 0; j < kKeys; ++j) key[j] = keys.rows[first + j] + keys.offset;
+    if (keys.ahead)
+      UNROLL for (int j = 0; j < kKeys; ++j) prefetch(keys.ahead[first + j] + keys.offset, width * kSize<Format>);
+
+    Vec sums[kSums] = {};
+    Index d = 0;
+    for (; d + 2 * kLanes <= width; d += 2 * kLanes) {
+      UNROLL for (int j = 0; j < kKeys; ++j) {
+        Vec a, b;
+        load_pair<Format>(key[j] + d * kSize<Format>, a, b);
+        UNROLL for (int r = 0; r < R; ++r) sums[j * R + r] += a * load(queries + r * width + d);
+        UNROLL for (int r = 0; r < R; ++r) sums[j * R + r] += b * load(queries + r * width + d + kLanes);
+      }
+    }
+    if (d < width) {
+      UNROLL for (int j = 0; j < kKeys; ++j) {
+        const Vec a = Format::load(key[j] + d * kSize<Format>);
+        UNROLL for (int r = 0; r < R; ++r) sums[j * R + r] += a * load(queries + r * width + d);
+      }
+    }
+    UNROLL for (int i = 0; i < kSums; i += kLanes) store(scores + first * R + i, sum_each(sums + i));
+  }
+}
+
+// sums = sums * decay + weights x values, for columns from `d` on, N vectors at a time.
+template <class Format, int R, int N = (kSums / R > 8 ? 8 : kSums / R)>
+static void weigh_block(float* sums, Index width, Vec decay, const float* weights, Stream values, Index count,
+                        Index d = 0) {
+  for (; d + N * kLanes <= width; d += N * kLanes) {
+    Vec sum[R][N];
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int n = 0; n < N; ++n) sum[r][n] = load(sums + r * width + d + n * kLanes) * decay[r];
+
+    const Index offset = values.offset + d * kSize<Format>;
+    const auto add_keys = [&](auto fetch) __attribute__((always_inline)) {
+      for (Index j = 0; j < count; ++j) {
+        if constexpr (fetch) prefetch(values.ahead[j] + offset, N * kLanes * kSize<Format>);
+        const char* row = values.rows[j] + offset;
+        Vec value[N];
+        if constexpr (N == 1) value[0] = Format::load(row);
+        UNROLL for (int n = 0; n + 1 < N; n += 2)
+          load_pair<Format>(row + n * kLanes * kSize<Format>, value[n], value[n + 1]);
+        UNROLL for (int r = 0; r < R; ++r) {
+          const Vec weight = splat(weights[j * R + r]);
+          UNROLL for (int n = 0; n < N; ++n) sum[r][n] += weight * value[n];
+        }
+      }
+    };
+    if (values.ahead && d * kSize<Format> % 64 == 0) add_keys(std::true_type{});
+    else add_keys(std::false_type{});
+
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int n = 0; n < N; ++n) store(sums + r * width + d + n * kLanes, sum[r][n]);
+  }
+  if constexpr (N > 1)
+    if (d < width) weigh_block<Format, R, N / 2>(sums, width, decay, weights, values, count, d);
+}
+
+// Turns a block's scores into weights, in place. Returns the decay of what came before.
+template <int R>
+static Vec soften_block(const Problem& p, float* scores, Range keys, const Lanes& lanes, bool masked, Vec slope,
+                        Vec& maximum, Vec& total) {
+  const Index count = round_up(length(keys) * R, kLanes);
+  const bool biased = has_bias(p);
+  IVec key;
+  UNROLL for (int i = 0; i < kLanes; ++i) key[i] = i / R;
+  key += int32_t(keys.begin);
+
+  Vec highest = splat(-kInfinity);
+  for (Index i = 0; i < count; i += kLanes, key += kLanes / R) {
+    Vec score = load(scores + i);
+    if (biased) score = bias(p, score, key, lanes, slope);
+    if (masked) score = mask(score, key, lanes);
+    store(scores + i, score);
+    highest = max(score, highest);
+  }
+  Vec decay, added{};
+  const Vec offset = raise_maximum(maximum, fold_max<R>(highest), decay);
+  for (Index i = 0; i < count; i += kLanes) {
+    const Vec weight = exp2(load(scores + i) - offset);
+    store(scores + i, weight);
+    added += weight;
+  }
+  total = total * decay + added;
+  return decay;
+}
+
+// The slots of one block. Spare entries repeat the last slot, so kernels may read whole groups.
+struct Block {
+  char *keys[kDecodeKeys], *values[kDecodeKeys];
+
+  void find(const Problem& p, const Sequence& s, Index first, Index end) {
+    const Index count = lesser(kDecodeKeys, end - first);
+    locate(p, s, s.k_start + first, count, keys, values);
+    for (Index i = count; i < kDecodeKeys; ++i) keys[i] = keys[count - 1], values[i] = values[count - 1];
+  }
+};
+
+// With Staged, each block is first copied to fp32 rows: for layouts that cannot be read in place.
+template <class Format, int R, bool Staged>
+static void decode(const Problem& p, const Task& task, char* memory) {
+  const Sequence& s = p.sequences[task.sequence];
+  const Widths w(p);
+  const Index rows = length(task.rows), bundles = ceil_div(rows, R), padded = bundles * R;
+  Arena arena{memory};
+  const DecodeScratch scratch(arena, w, length(task.heads) * padded);
+
+  Lanes lanes[kDecodeRows / 4];
+  for (Index row = 0; row < padded; ++row) {
+    const Index token = lesser(row, rows - 1) / p.group;
+    for (int lane = row % R; lane < kLanes; lane += R) lanes[row / R].set(lane, p, task, token);
+  }
+  const Range unmasked{visible(p, s, s.q_len - 1).begin, visible(p, s, Index{0}).end};
+
+  for (Index head = task.heads.begin, i = 0; head < task.heads.end; ++head) {
+    const float factor = query_factor(p, task.sequence, head);
+    Row row(p, 0);
+    for (Index r = 0; r < padded; ++r, ++i, row.advance(p)) {
+      float* query = scratch.queries + i * w.query;
+      if (r < rows) load_query(p, w, s, head, row, factor, query, scratch.angles);
+      else fill_zero(query, w.query);
+      if (kPairsAlternate<Format>) reorder_pairs<Alternate>(query, w.query);
+      fill_zero(scratch.sums + i * w.value, w.value);
+      if (r % R == 0) scratch.maxima[i] = splat(-kInfinity), scratch.totals[i] = scratch.slopes[i] = Vec{};
+      if (p.alibi.data)
+        for (int lane = r % R; lane < kLanes; lane += R)
+          scratch.slopes[i - r % R][lane] = slope_of(p, task.sequence, head, row);
+    }
+  }
+
+  Block blocks[2], staged;
+  if constexpr (Staged) {
+    for (Index i = 0; i < kDecodeKeys; ++i) {
+      staged.keys[i] = reinterpret_cast<char*>(scratch.staged + i * w.staged);
+      staged.values[i] = staged.keys[i] + w.key * sizeof(float);
+    }
+  }
+  if (length(task.keys) > 0) blocks[0].find(p, s, task.keys.begin, task.keys.end);
+  for (Index first = task.keys.begin, turn = 0; first < task.keys.end; first += kDecodeKeys, turn ^= 1) {
+    const Range keys{first, lesser(first + kDecodeKeys, task.keys.end)};
+    const Block& block = blocks[turn];
+    Block& next = blocks[turn ^ 1];
+    const bool has_next = keys.end < task.keys.end;
+    if (has_next) next.find(p, s, keys.end, task.keys.end);
+    const bool masked = length(keys) < kDecodeKeys || keys.begin < unmasked.begin || keys.end > unmasked.end;
+
+    for (Index head = task.heads.begin, i = 0; head < task.heads.end; ++head) {
+      Stream k{block.keys, has_next ? next.keys : nullptr, head * p.k.head};
+      Stream v{block.values, has_next ? next.values : nullptr, head * p.v.head};
+      if constexpr (Staged) {
+        stage(p, w, block.keys, block.values, length(keys), head, scratch.staged);
+        k = {staged.keys, nullptr, 0}, v = {staged.values, nullptr, 0};
+      }
+      for (Index bundle = 0; bundle < bundles; ++bundle, i += R, k.ahead = v.ahead = nullptr) {
+        alignas(64) float scores[kDecodeKeys * R];
+        score_block<Format, R>(scratch.queries + i * w.query, w.query, k, length(keys), scores);
+        const Vec decay = soften_block<R>(p, scores, keys, lanes[bundle], masked, scratch.slopes[i],
+                                          scratch.maxima[i], scratch.totals[i]);
+        weigh_block<Format, R>(scratch.sums + i * w.value, w.value, decay, scores, v, length(keys));
+      }
+    }
+  }
+
+  for (Index head = task.heads.begin; head < task.heads.end; ++head) {
+    Row row(p, 0);
+    for (Index r = 0; r < rows; ++r, row.advance(p)) {
+      const Index i = (head - task.heads.begin) * padded + r, lane = r % R;
+      float* sum = scratch.sums + i * w.value;
+      if (kPairsAlternate<Format>) reorder_pairs<Interleave>(sum, w.value);
+      emit_row(p, task, head, row, sum, scratch.maxima[i - lane][lane], fold_sum<R>(scratch.totals[i - lane])[lane]);
+    }
+  }
+}
+
+template <class Format, bool Staged = false>
+static void decode_rows(const Problem& p, const Task& task, char* memory) {
+  switch (length(task.rows)) {
+    case 1: return decode<Format, 1, Staged>(p, task, memory);
+    case 2: return decode<Format, 2, Staged>(p, task, memory);
+    default: return decode<Format, 4, Staged>(p, task, memory);
+  }
+}
+
+static void decode(const Problem& p, const Task& task, char* memory) {
+  const Index size = size_of(p.dtype);
+  const bool in_place =
+      !p.qv.data && p.k.item == size && p.v.item == size && p.dim % kLanes == 0 && p.dim_v % kLanes == 0;
+  if (in_place && p.dtype == DType::f32) decode_rows<F32>(p, task, memory);
+  else if (in_place && p.dtype == DType::bf16) decode_rows<BF16>(p, task, memory);
+  else if (in_place && p.dtype == DType::f16) decode_rows<F16>(p, task, memory);
+  else decode_rows<F32, true>(p, task, memory);
+}
+
+}  // namespace offroad::OFFROAD_ISA

@@ -1,0 +1,183 @@
+// Attention for many query rows of one KV head. Vectors run across rows, so the softmax needs no
+// horizontal step, and keys and values are broadcast as they lie, with no transpose.
+//
+// Rows go in panels. A panel's queries, scores and sums are all laid out [column][row].
+#pragma once
+
+#include "attention/rows.h"
+
+namespace offroad::OFFROAD_ISA {
+
+constexpr int kPanelVectors = 3, kPanelRows = kPanelVectors * kLanes;
+constexpr int kColumns = kRegisters / 4;  // kColumns x kPanelVectors sums stay in registers
+constexpr int kTileRows = 384, kPrefillKeys = 64;
+
+struct Panel {
+  Lanes lanes[kPanelVectors];
+  Vec slope[kPanelVectors], maximum[kPanelVectors], total[kPanelVectors];
+  Range keys, unmasked;  // seen by any row, and by every row
+  Index rows;
+  float *queries, *sums;
+};
+
+struct PrefillScratch {
+  Index sum_columns;
+  Panel* panels;
+  float *queries, *sums, *staged, *scores, *rows, *angles;
+
+  PrefillScratch(Arena& arena, const Widths& w, Index count)
+      : sum_columns(round_up(w.value, kColumns)),
+        panels(arena.take<Panel>(count)),
+        queries(arena.take(count * w.query * kPanelRows)),
+        sums(arena.take(count * sum_columns * kPanelRows)),
+        staged(arena.take(kPrefillKeys * w.staged)),
+        scores(arena.take(kPrefillKeys * kPanelRows)),
+        rows(arena.take(kLanes * w.staged)),
+        angles(arena.take(2 * w.key)) {}
+};
+
+// sum[n] += a[n * a_column + t * a_step] * panel[t], over `steps` values of t.
+template <int V>
+INLINE void multiply(Vec (&sum)[kColumns][V], const float* a, Index a_column, Index a_step, const float* panel,
+                     Index steps) {
+  _Pragma("GCC unroll 4") for (Index t = 0; t < steps; ++t, a += a_step, panel += kPanelRows) {
+    Vec b[V];
+    UNROLL for (int i = 0; i < V; ++i) b[i] = load(panel + i * kLanes);
+    UNROLL for (int n = 0; n < kColumns; ++n) {
+      const Vec factor = splat(a[n * a_column]);
+      UNROLL for (int i = 0; i < V; ++i) sum[n][i] += factor * b[i];
+    }
+  }
+}
+
+template <int V>
+__attribute__((noinline)) static void score_panel(const float* keys, Index stride, Index count, const float* queries,
+                                                  Index depth, float* scores) {
+  for (Index j = 0; j < count; j += kColumns) {
+    Vec sum[kColumns][V] = {};
+    multiply<V>(sum, keys + j * stride, stride, 1, queries, depth);
+    UNROLL for (int n = 0; n < kColumns; ++n)
+      UNROLL for (int i = 0; i < V; ++i) store(scores + (j + n) * kPanelRows + i * kLanes, sum[n][i]);
+  }
+}
+
+template <int V>
+__attribute__((noinline)) static void weigh_panel(const float* values, Index stride, Index count, const float* weights,
+                                                  const Vec* decay, Index columns, float* sums) {
+  for (Index d = 0; d < columns; d += kColumns, sums += kColumns * kPanelRows) {
+    Vec sum[kColumns][V] = {};
+    multiply<V>(sum, values + d, 1, stride, weights, count);
+    UNROLL for (int n = 0; n < kColumns; ++n) {
+      UNROLL for (int i = 0; i < V; ++i) {
+        float* to = sums + n * kPanelRows + i * kLanes;
+        store(to, load(to) * decay[i] + sum[n][i]);
+      }
+    }
+  }
+}
+
+// Adds one staged block of keys to a panel of V vectors.
+template <int V>
+static void attend_block(const Problem& p, const Widths& w, const PrefillScratch& scratch, Panel& panel, Range block) {
+  const Range keys{greater(block.begin, panel.keys.begin), lesser(block.end, panel.keys.end)};
+  if (length(keys) <= 0) return;
+  // Scores come in whole groups of columns. Those outside `keys` are never read.
+  const Index skipped = keys.begin - block.begin, aligned = skipped / kColumns * kColumns, count = length(keys);
+  score_panel<V>(scratch.staged + aligned * w.staged, w.staged, skipped + count - aligned, panel.queries,
+                 p.qv.data ? w.key + p.dim_v : p.dim, scratch.scores + aligned * kPanelRows);
+  float* scores = scratch.scores + skipped * kPanelRows;
+
+  const bool biased = has_bias(p);
+  if (biased || keys.begin < panel.unmasked.begin || keys.end > panel.unmasked.end) {
+    for (Index j = 0; j < count; ++j) {
+      const IVec key = IVec{} + int32_t(keys.begin + j);
+      for (int i = 0; i < V; ++i) {
+        Vec score = load(scores + j * kPanelRows + i * kLanes);
+        if (biased) score = bias(p, score, key, panel.lanes[i], panel.slope[i]);
+        store(scores + j * kPanelRows + i * kLanes, mask(score, key, panel.lanes[i]));
+      }
+    }
+  }
+
+  Vec highest[V], offset[V], decay[V], added[V] = {};
+  UNROLL for (int i = 0; i < V; ++i) highest[i] = splat(-kInfinity);
+  for (Index j = 0; j < count; ++j)
+    UNROLL for (int i = 0; i < V; ++i) highest[i] = max(load(scores + j * kPanelRows + i * kLanes), highest[i]);
+  UNROLL for (int i = 0; i < V; ++i) offset[i] = raise_maximum(panel.maximum[i], highest[i], decay[i]);
+  for (Index j = 0; j < count; ++j) {
+    UNROLL for (int i = 0; i < V; ++i) {
+      const Vec weight = exp2(load(scores + j * kPanelRows + i * kLanes) - offset[i]);
+      store(scores + j * kPanelRows + i * kLanes, weight);
+      added[i] += weight;
+    }
+  }
+  UNROLL for (int i = 0; i < V; ++i) panel.total[i] = panel.total[i] * decay[i] + added[i];
+  weigh_panel<V>(scratch.staged + skipped * w.staged + w.key, w.staged, count, scores, decay, p.dim_v, panel.sums);
+}
+
+static void open_panel(const Problem& p, const Task& task, const Widths& w, const PrefillScratch& scratch, Index index) {
+  const Sequence& s = p.sequences[task.sequence];
+  const Index head = task.heads.begin, first = task.rows.begin + index * kPanelRows;
+  Panel& panel = scratch.panels[index] = {};
+  panel.rows = lesser(kPanelRows, task.rows.end - first);
+  panel.keys = visible(p, s, Range{first, first + panel.rows});
+  panel.unmasked = {visible(p, s, (first + panel.rows - 1) / p.group).begin, visible(p, s, first / p.group).end};
+  panel.queries = scratch.queries + index * w.query * kPanelRows;
+  panel.sums = scratch.sums + index * scratch.sum_columns * kPanelRows;
+  fill_zero(panel.sums, scratch.sum_columns * kPanelRows);
+
+  const float factor = query_factor(p, task.sequence, head);
+  Row row(p, first);
+  for (Index i = 0; i * kLanes < panel.rows; ++i) {
+    for (int lane = 0; lane < kLanes; ++lane, row.advance(p)) {
+      float* query = scratch.rows + lane * w.staged;
+      if (i * kLanes + lane >= panel.rows) {
+        fill_zero(query, w.query);
+        continue;
+      }
+      load_query(p, w, s, head, row, factor, query, scratch.angles);
+      panel.lanes[i].set(lane, p, task, row.token);
+      panel.slope[i][lane] = slope_of(p, task.sequence, head, row);
+    }
+    panel.maximum[i] = splat(-kInfinity);
+    for (Index d = 0; d < w.query; d += kLanes)
+      transpose(scratch.rows + d, w.staged, panel.queries + d * kPanelRows + i * kLanes, kPanelRows);
+  }
+}
+
+static void close_panel(const Problem& p, const Task& task, const Widths& w, const PrefillScratch& scratch, Index index) {
+  const Panel& panel = scratch.panels[index];
+  Row row(p, task.rows.begin + index * kPanelRows);
+  for (Index i = 0; i * kLanes < panel.rows; ++i) {
+    for (Index d = 0; d < w.value; d += kLanes)
+      transpose(panel.sums + d * kPanelRows + i * kLanes, kPanelRows, scratch.rows + d, w.staged);
+    for (int lane = 0; lane < lesser(kLanes, panel.rows - i * kLanes); ++lane, row.advance(p))
+      emit_row(p, task, task.heads.begin, row, scratch.rows + lane * w.staged, panel.maximum[i][lane],
+               panel.total[i][lane]);
+  }
+}
+
+static void prefill(const Problem& p, const Task& task, char* memory) {
+  const Sequence& s = p.sequences[task.sequence];
+  const Widths w(p);
+  const Index count = ceil_div(length(task.rows), kPanelRows);
+  Arena arena{memory};
+  const PrefillScratch scratch(arena, w, count);
+
+  for (Index i = 0; i < count; ++i) open_panel(p, task, w, scratch, i);
+  // Blocks start at fixed keys, so a row's rounding does not depend on how rows were tiled.
+  for (Index first = task.keys.begin, end; first < task.keys.end; first = end) {
+    end = lesser((first / kPrefillKeys + 1) * kPrefillKeys, task.keys.end);
+    char *keys[kPrefillKeys], *values[kPrefillKeys];
+    locate(p, s, s.k_start + first, end - first, keys, values);
+    stage(p, w, keys, values, end - first, task.heads.begin, scratch.staged);
+    for (Panel* panel = scratch.panels; panel < scratch.panels + count; ++panel) {
+      if (panel->rows > 2 * kLanes) attend_block<3>(p, w, scratch, *panel, {first, end});
+      else if (panel->rows > kLanes) attend_block<2>(p, w, scratch, *panel, {first, end});
+      else attend_block<1>(p, w, scratch, *panel, {first, end});
+    }
+  }
+  for (Index i = 0; i < count; ++i) close_panel(p, task, w, scratch, i);
+}
+
+}  // namespace offroad::OFFROAD_ISA

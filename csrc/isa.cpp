@@ -1,0 +1,63 @@
+#include "isa.h"
+
+#include <atomic>
+#include <stdexcept>
+
+namespace offroad {
+
+namespace avx512 { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace neon { extern const Kernels kernels; }
+namespace baseline { extern const Kernels kernels; }
+namespace wide { extern const Kernels kernels; }
+
+namespace {
+
+struct Isa {
+  std::string name;
+  const Kernels* kernels;
+};
+
+std::vector<Isa> detect() {
+  std::vector<Isa> found;
+#ifdef OFFROAD_HAS_AVX2
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+      found.push_back({"avx512", &avx512::kernels});
+    found.push_back({"avx2", &avx2::kernels});
+  }
+#endif
+#ifdef OFFROAD_HAS_NEON
+  found.push_back({"neon", &neon::kernels});
+#endif
+  found.push_back({"baseline", &baseline::kernels});
+#ifdef OFFROAD_HAS_WIDE
+  found.push_back({"wide", &wide::kernels});
+#endif
+  return found;
+}
+
+const std::vector<Isa> supported = detect();
+std::atomic<const Isa*> active{&supported.front()};
+
+}  // namespace
+
+const Kernels& active_kernels() { return *active.load()->kernels; }
+
+std::string active_isa() { return active.load()->name; }
+
+std::vector<std::string> supported_isas() {
+  std::vector<std::string> names;
+  for (const Isa& isa : supported) names.push_back(isa.name);
+  return names;
+}
+
+void use_isa(const std::string& name) {
+  for (const Isa& isa : supported)
+    if (isa.name == name) return active.store(&isa);
+  throw std::invalid_argument("this CPU lacks the instruction set " + name);
+}
+
+}  // namespace offroad

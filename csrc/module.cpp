@@ -1,0 +1,37 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa.h"
+#include "tensor.h"
+#include "threads.h"
+
+namespace offroad {
+
+namespace attention { nb::object call(Fields fields, int threads); }
+
+namespace {
+
+// An op returns its results, or None if the call is invalid and nothing was written.
+template <nb::object (*Op)(Fields, int)>
+nb::object run(nb::tuple call, int threads) {
+  try {
+    return Op(Fields(call), threads);
+  } catch (const Invalid&) {
+    return nb::none();
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  module.def("attach_torch", attach_torch, nb::arg("torch"), nb::arg("exchange_api").none());
+  module.def("borrow_openmp", borrow_openmp);
+  module.def("supported_isas", supported_isas);
+  module.def("active_isa", active_isa);
+  module.def("use_isa", use_isa);
+  module.def("declines", declines);
+  module.def("attention", run<attention::call>);
+}
+
+}  // namespace offroad

@@ -1,0 +1,203 @@
+#include "tensor.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace offroad {
+namespace {
+
+// The parts of the DLPack 1.x ABI that are used here.
+struct DLTensor {
+  void* data;
+  int32_t device_type, device_id, rank;
+  uint8_t code, bits;
+  uint16_t lanes;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+struct ExchangeApi {
+  uint32_t major, minor;
+  void *previous, *allocate, *export_managed, *import_managed;
+  int (*describe)(void* object, DLTensor* out);
+};
+constexpr int32_t kDLCpu = 1;
+
+struct TypeRow {
+  DType dtype;
+  uint8_t code, bits;
+  const char* name;
+  nb::handle object;
+};
+TypeRow types[] = {  // in DType's order
+    {DType::f32, 2, 32, "float32", {}}, {DType::bf16, 4, 16, "bfloat16", {}},
+    {DType::f16, 2, 16, "float16", {}}, {DType::f8, 10, 8, "float8_e4m3fn", {}},
+    {DType::i32, 0, 32, "int32", {}},   {DType::i64, 0, 64, "int64", {}},
+    {DType::boolean, 6, 8, "bool", {}},
+};
+
+// These references are held for the life of the process.
+const ExchangeApi* exchange = nullptr;
+nb::handle tensor_type, parameter_type, name_requires_grad, name_is_neg, name_new_empty, keyword_dtype;
+
+enum class Storage { readable, elsewhere, opaque };
+
+Storage describe_by_dlpack(nb::handle object, Tensor& tensor) {
+  DLTensor view;
+  if (exchange->describe(object.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return object.attr("is_cpu").is(Py_True) ? Storage::opaque : Storage::elsewhere;
+  }
+  if (view.device_type != kDLCpu) return Storage::elsewhere;
+  if (view.rank > Tensor::kMaxRank) return Storage::opaque;
+  for (const TypeRow& type : types)
+    if (type.code == view.code && type.bits == view.bits) tensor.dtype = type.dtype;
+  tensor.data = view.data ? static_cast<char*>(view.data) + view.byte_offset : nullptr;
+  tensor.rank = view.rank;
+  for (int i = 0; i < view.rank; ++i) {
+    tensor.shape[i] = view.shape[i];
+    tensor.stride[i] = view.strides[i] * size_of(tensor.dtype);
+  }
+  return Storage::readable;
+}
+
+Storage describe_by_attributes(nb::handle object, Tensor& tensor) try {
+  if (!object.attr("is_cpu").is(Py_True)) return Storage::elsewhere;
+  const nb::object shape = object.attr("shape"), strides = object.attr("stride")(), dtype = object.attr("dtype");
+  if (nb::len(shape) > Tensor::kMaxRank) return Storage::opaque;
+  for (const TypeRow& type : types)
+    if (dtype.is(type.object)) tensor.dtype = type.dtype;
+  tensor.data = reinterpret_cast<char*>(nb::cast<uintptr_t>(object.attr("data_ptr")()));
+  tensor.rank = int(nb::len(shape));
+  for (int i = 0; i < tensor.rank; ++i) {
+    tensor.shape[i] = nb::cast<Index>(shape[i]);
+    tensor.stride[i] = nb::cast<Index>(strides[i]) * size_of(tensor.dtype);
+  }
+  return Storage::readable;
+} catch (const nb::python_error&) {
+  return Storage::opaque;
+}
+
+Storage describe(nb::handle object, Tensor& tensor) {
+  tensor.object = object;
+  const Storage storage = exchange ? describe_by_dlpack(object, tensor) : describe_by_attributes(object, tensor);
+  if (storage != Storage::readable) return storage;
+  if (std::count(tensor.shape, tensor.shape + tensor.rank, 0) == 0)
+    return tensor.data ? Storage::readable : Storage::opaque;
+  // An empty tensor may have a null pointer. Give it one that is safe to do arithmetic on.
+  static char nothing;
+  tensor.data = &nothing;
+  std::fill_n(tensor.stride, tensor.rank, 0);
+  return Storage::readable;
+}
+
+bool is_plain(nb::handle object) { return object.type().is(tensor_type) || object.type().is(parameter_type); }
+
+nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+}  // namespace
+
+bool Tensor::is(DType type, Shape expected) const {
+  return *this && dtype == type && std::equal(shape, shape + rank, expected.begin(), expected.end());
+}
+
+bool Tensor::is_expanded() const {
+  if (std::count(shape, shape + rank, 0)) return false;
+  for (int i = 0; i < rank; ++i)
+    if (shape[i] > 1 && stride[i] == 0) return true;
+  return false;
+}
+
+Index Tensor::integer(Index i, Index j) const {
+  const char* item = data + i * stride[0] + (rank > 1 ? j * stride[1] : 0);
+  const auto as = [item](auto value) {
+    std::memcpy(&value, item, sizeof value);
+    return Index(value);
+  };
+  return dtype == DType::i32 ? as(int32_t{}) : dtype == DType::i64 ? as(int64_t{}) : as(uint8_t{});
+}
+
+Matrix Tensor::matrix() const {
+  if (!*this) return {};
+  return {data, rank == 2 ? stride[0] : 0, stride[rank - 1], dtype};
+}
+
+Operand Tensor::operand() const {
+  if (!*this) return {};
+  return {data, rank == 4 ? stride[0] : 0, stride[rank - 3], stride[rank - 2], stride[rank - 1]};
+}
+
+Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, const Index* shape, int rank) {
+  const nb::object sizes = checked(PyTuple_New(rank));
+  for (int i = 0; i < rank; ++i) PyTuple_SET_ITEM(sizes.ptr(), i, nb::int_(shape[i]).release().ptr());
+  PyObject* arguments[] = {like.object.ptr(), sizes.ptr(), types[int(dtype)].object.ptr()};
+  owner = checked(PyObject_VectorcallMethod(name_new_empty.ptr(), arguments, 2,
+                                            dtype == like.dtype ? nullptr : keyword_dtype.ptr()));
+  Tensor result;
+  // A torch function mode could hand back anything.
+  if (!is_plain(owner) || describe(owner, result) != Storage::readable || result.dtype != dtype ||
+      !std::equal(shape, shape + rank, result.shape, result.shape + result.rank))
+    throw std::runtime_error("new_empty did not return the plain CPU tensor that was asked for");
+  return result;
+}
+
+nb::handle Fields::next() {
+  if (position_ >= call_.size()) throw std::logic_error("the native module is out of date: reinstall offroad");
+  return PyTuple_GET_ITEM(call_.ptr(), position_++);
+}
+
+bool Fields::skip_none() {
+  if (next().is_none()) return true;
+  --position_;
+  return false;
+}
+
+Tensor Fields::tensor() {
+  Tensor tensor;
+  const nb::handle object = next();
+  if (!object.is_none()) require(is_plain(object) && describe(object, tensor) == Storage::readable);
+  return tensor;
+}
+
+void attach_torch(nb::handle torch, nb::handle exchange_api) {
+  const auto keep = [](nb::object object) { return object.release(); };
+  const auto intern = [](const char* name) { return checked(PyUnicode_InternFromString(name)).release(); };
+  tensor_type = keep(torch.attr("Tensor"));
+  parameter_type = keep(torch.attr("nn").attr("Parameter"));
+  name_requires_grad = intern("requires_grad");
+  name_is_neg = intern("is_neg");
+  name_new_empty = intern("new_empty");
+  keyword_dtype = keep(nb::make_tuple(intern("dtype")));
+  for (TypeRow& type : types) type.object = keep(torch.attr(type.name));
+
+  exchange = nullptr;
+  if (PyCapsule_IsValid(exchange_api.ptr(), "dlpack_exchange_api")) {
+    const auto* api = static_cast<ExchangeApi*>(PyCapsule_GetPointer(exchange_api.ptr(), "dlpack_exchange_api"));
+    if (api->major == 1 && api->describe) exchange = api;
+  }
+}
+
+const char* declines(nb::tuple call, bool grad_enabled) {
+  for (nb::handle field : call) {
+    if (field.is_none() || PyLong_Check(field.ptr()) || PyFloat_CheckExact(field.ptr())) continue;
+    if (!is_plain(field)) {
+      if (PyObject_TypeCheck(field.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())))
+        return "an input is a tensor subclass";
+      continue;
+    }
+    Tensor tensor;
+    const Storage storage = describe(field, tensor);
+    if (storage == Storage::elsewhere) return "an input is not on the CPU";
+    if (storage == Storage::opaque) return "an input has no plain strided storage";
+    if (tensor.dtype == DType::other) return "an input has a dtype that the kernels lack";
+    if (tensor.dtype > DType::f8) continue;
+    if (checked(PyObject_CallMethodNoArgs(field.ptr(), name_is_neg.ptr())).is(Py_True))
+      return "an input is a lazily negated view";
+    if (grad_enabled && nb::getattr(field, name_requires_grad).is(Py_True)) return "an input needs gradients";
+  }
+  return nullptr;
+}
+
+}  // namespace offroad

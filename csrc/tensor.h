@@ -1,0 +1,73 @@
+// Torch tensors as seen from C++, with no link to torch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <initializer_list>
+
+#include "types.h"
+
+namespace offroad {
+
+namespace nb = nanobind;
+
+// Thrown, before any write, for a call that breaks the op's rules. Python then words the error.
+struct Invalid {};
+
+inline void require(bool condition) {
+  if (!condition) throw Invalid{};
+}
+
+using Shape = std::initializer_list<Index>;
+
+struct Tensor {
+  static constexpr int kMaxRank = 6;
+
+  nb::handle object;  // null for an absent argument
+  char* data = nullptr;
+  DType dtype = DType::other;
+  int rank = 0;
+  Index shape[kMaxRank], stride[kMaxRank];  // strides in bytes
+
+  explicit operator bool() const { return object.is_valid(); }
+  bool is(DType type, Shape expected) const;
+  bool absent_or(DType type, Shape expected) const { return !*this || is(type, expected); }
+  bool is_float() const { return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16; }
+  bool is_integer() const { return dtype == DType::i32 || dtype == DType::i64; }
+  bool is_expanded() const;  // several items at one address, so unfit to be written
+  Index size(int from_end) const { return shape[rank + from_end]; }
+
+  Index integer(Index i, Index j = 0) const;  // an entry of a 1-D or 2-D integer or bool tensor
+  Matrix matrix() const;                      // a 1-D tensor is one row, repeated
+  Operand operand() const;                    // from 3 or 4 dimensions
+};
+
+// A new contiguous CPU tensor, which `owner` keeps alive.
+Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, const Index* shape, int rank);
+inline Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, Shape shape) {
+  return allocate(owner, like, dtype, shape.begin(), int(shape.size()));
+}
+
+// Reads the fields of an op's call tuple, in order.
+class Fields {
+ public:
+  explicit Fields(nb::tuple call) : call_(call) {}
+  Tensor tensor();
+  Index integer() { return nb::cast<Index>(next()); }
+  bool flag() { return nb::cast<bool>(next()); }
+  double real() { return nb::cast<double>(next()); }
+  bool skip_none();  // true, and moves on, if the next field is None
+
+ private:
+  nb::handle next();
+  nb::tuple call_;
+  size_t position_ = 0;
+};
+
+// `exchange_api` is torch's DLPack capsule, or None to read tensors through their attributes.
+void attach_torch(nb::handle torch, nb::handle exchange_api);
+
+// Why raw pointers cannot serve this call, or null.
+const char* declines(nb::tuple call, bool grad_enabled);
+
+}  // namespace offroad

@@ -1,0 +1,108 @@
+#include "threads.h"
+
+#include <dlfcn.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace offroad {
+namespace {
+
+// A second OpenMP runtime would spin against torch's, 50 times slower, so none is linked.
+void (*gomp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
+
+constexpr double kWorkPerThread = 100'000;
+
+// Denormals can slow a kernel 50-fold.
+class FlushDenormals {
+#if defined(__x86_64__)
+  const unsigned saved_ = _mm_getcsr();
+
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+#elif defined(__aarch64__)
+  uint64_t saved_;
+
+ public:
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    asm volatile("msr fpcr, %0" : : "r"(saved_ | (1u << 24)) : "memory");
+  }
+  ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved_) : "memory"); }
+#endif
+};
+
+struct Loop {
+  Index count;
+  LoopBody body;
+  void* context;
+  std::atomic<Index> next_item{0};
+  std::atomic<int> next_thread{0};
+};
+
+void work(void* shared) {
+  Loop& loop = *static_cast<Loop*>(shared);
+  [[maybe_unused]] FlushDenormals flush;
+  const int thread = loop.next_thread++;
+  for (Index item; (item = loop.next_item++) < loop.count;) loop.body(loop.context, item, thread);
+}
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kLargestKept = 0;  // an exact block each time, so that overruns are seen
+#else
+constexpr size_t kLargestKept = 32 << 20;
+#endif
+
+struct Block {
+  void* data = nullptr;
+  size_t size = 0;
+
+  void release() {
+    std::free(data);
+    data = nullptr;
+    size = 0;
+  }
+  ~Block() { release(); }
+};
+thread_local Block kept;
+
+}  // namespace
+
+bool borrow_openmp(const std::string& library) {
+  void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (handle) gomp_parallel = reinterpret_cast<decltype(gomp_parallel)>(dlsym(handle, "GOMP_parallel"));
+  return gomp_parallel != nullptr;
+}
+
+int threads_for(double work, int allowed) {
+  if (!gomp_parallel || allowed < 2 || work < 2 * kWorkPerThread) return 1;
+  return work < allowed * kWorkPerThread ? int(work / kWorkPerThread) : allowed;
+}
+
+void parallel_for(Index count, int threads, LoopBody body, void* context) {
+  if (count == 0) return;
+  Loop loop{count, body, context};
+  if (threads > 1 && count > 1) gomp_parallel(work, &loop, unsigned(threads), 0);
+  else work(&loop);
+}
+
+Scratch::Scratch(size_t bytes) {
+  if (bytes > kept.size) {
+    kept.release();
+    if (posix_memalign(&kept.data, 64, bytes) != 0) throw std::bad_alloc();
+    kept.size = bytes;
+  }
+  data_ = static_cast<char*>(kept.data);
+}
+
+Scratch::~Scratch() {
+  if (kept.size > kLargestKept) kept.release();
+}
+
+}  // namespace offroad

@@ -1,0 +1,55 @@
+"""Run PyTorch inference code written for CUDA-only kernels on the hardware you have.
+
+Importing this package changes nothing and does not import torch.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False  # importing typing would slow the start of every hosted process
+if TYPE_CHECKING:
+    from typing import Any
+
+__all__ = ["install", "report", "resolve", "uninstall"]
+
+
+def install(**options: Any) -> None:
+    """Activate offroad in this process and its children, as `offroad run` does.
+
+    Options: `backend` ("native", "portable", or None to choose for each call) and `report` (print a
+    closing table on stderr). A second call changes only the options that it names.
+    """
+    from offroad.hooks import boot
+
+    boot.install(options)
+
+
+def uninstall() -> None:
+    """Undo `install`: restore what was patched and forget the stand-in packages."""
+    from offroad.hooks import boot
+
+    boot.uninstall()
+
+
+def resolve(name: str) -> Any:
+    """Return offroad's implementation of an upstream name, such as "flash_attn.flash_attn_func".
+
+    Upstream is never imported. Raises LookupError if offroad has no such name.
+    """
+    from offroad.hooks import catalog
+
+    return catalog.resolve(name)
+
+
+def report() -> dict[str, list[dict[str, Any]]]:
+    """Return this process's op calls and patches."""
+    from offroad.hooks import reporting
+
+    return reporting.collect()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        from importlib import import_module
+
+        return import_module("offroad.ops")
+    raise AttributeError(f"module 'offroad' has no attribute {name!r}")

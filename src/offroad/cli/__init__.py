@@ -1,0 +1,69 @@
+"""The `offroad` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from offroad import _state
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # slow to import, so not for every command
+
+        print(f"offroad {version('offroad')}")
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="offroad",
+        description="Run PyTorch inference code written for CUDA-only kernels on the hardware you have.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run",
+        help="run a program with offroad active in it and its children",
+        usage="offroad run [OPTIONS] (script.py | -m module | command) [ARGS...]",
+        description="Run a program with offroad active in it and its children. Options go before the program.",
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "--backend", choices=_state.BACKENDS, help="use this back end, or fail; also replaces a vendor kernel"
+    )
+    run.add_argument(
+        "--report", action="store_true", help="print a closing table of calls and patches on stderr"
+    )
+
+    doctor = commands.add_parser(
+        "doctor", help="show what works on this machine, and why", allow_abbrev=False
+    )
+    doctor.add_argument("--json", action="store_true", help="print JSON")
+
+    own, program = _split_program(list(sys.argv[1:] if argv is None else argv))
+    options = parser.parse_args(own)
+    if options.command == "doctor":
+        from offroad.cli import doctor as doctor_command
+
+        return doctor_command.main(options.json)
+    if program in ([], ["-m"]):
+        run.error("name a script, a module or a command to run")
+    from offroad.cli import run as run_command
+
+    given = {name: value for name in ("backend", "report") if (value := getattr(options, name))}
+    return run_command.main(program, given)
+
+
+def _split_program(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Separate our arguments from the hosted program's, which argparse must not touch."""
+    if argv[:1] != ["run"]:
+        return argv, []
+    for i, argument in enumerate(argv[1:], 1):
+        if argument == "--":
+            return argv[:i], argv[i + 1 :]
+        if argument.startswith("-m") or not (argument.startswith("-") or argv[i - 1] == "--backend"):
+            return argv[:i], argv[i:]
+    return argv, []

@@ -1,0 +1,119 @@
+"""Loads a watched module: ours if the real one is absent or broken, otherwise the real one, patched."""
+
+import os
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any
+
+from offroad.hooks import catalog, ledger, vendor
+
+
+def spec_for(name: str, real: ModuleSpec | None) -> ModuleSpec | None:
+    if name not in catalog.PATCHED:
+        if is_stand_in(name.rpartition(".")[0]):
+            return _stand_in_spec(name, None)
+        if is_absent(real):
+            # A bare folder may hold more, such as FlashAttention 4's `flash_attn/cute`.
+            return _stand_in_spec(name, "not installed", (real and real.submodule_search_locations) or ())
+    if real is not None and real.loader is not None:
+        real.loader = _Watching(real.loader)
+    return real
+
+
+def is_absent(real: ModuleSpec | None) -> bool:
+    return real is None or (real.origin is None and real.loader is None)
+
+
+def is_stand_in(name: str) -> bool:
+    return isinstance(getattr(sys.modules.get(name), "__loader__", None), _StandIn)
+
+
+def patch(module: ModuleType, name: str, late: bool = False) -> None:
+    if name in catalog.PATCHED:
+        rows = [row for row in import_module(catalog.PATCHED[name]).PATCHES if row.module == name]
+    else:
+        rows = vendor.patches(module, name)
+    for row in rows:
+        ledger.apply(row, module, rebind=late)
+
+
+def _stand_in_spec(name: str, why: str | None, more_folders: Iterable[str] = ()) -> ModuleSpec:
+    origin = catalog.shim_file(name)
+    assert origin is not None
+    spec = ModuleSpec(name, _StandIn(why), origin=origin)
+    spec.has_location = True
+    if os.path.basename(origin) == "__init__.py":
+        spec.submodule_search_locations = [os.path.dirname(origin), *more_folders]
+    return spec
+
+
+class _StandIn(Loader):
+    """Fills a module with what its shim offers, so both names give the same objects."""
+
+    def __init__(self, why: str | None) -> None:
+        self.why = why  # None within a package that is already ours
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        shim = catalog.shim(name)
+        offered = getattr(shim, "__all__", ())
+        module.__doc__ = shim.__doc__
+        for attribute, value in list(vars(shim).items()):
+            if attribute in offered:
+                is_submodule = isinstance(value, ModuleType)
+                setattr(module, attribute, import_module(f"{name}.{attribute}") if is_submodule else value)
+            elif attribute == "__getattr__":
+                setattr(module, attribute, value)
+        if self.why is not None:
+            ledger.record(name, "applied", f"{self.why}, so offroad stands in", undo=lambda: _forget(name))
+
+
+class _Watching(Loader):
+    """Runs a module with its real loader, then patches it before any importer copies names from it."""
+
+    def __init__(self, real: Loader) -> None:
+        self._real = real
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self.__dict__.get("_real"), attribute)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._real.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        spec = module.__spec__
+        assert spec is not None
+        module.__loader__ = spec.loader = self._real
+        try:
+            self._real.exec_module(module)
+        except (Exception, SystemExit) as error:
+            if spec.name in catalog.PATCHED:
+                raise
+            _replace_broken(spec.name, error)
+        else:
+            patch(sys.modules.get(spec.name, module), spec.name)
+
+
+def _replace_broken(name: str, error: BaseException) -> None:
+    ledger.undo_within(name)
+    _forget(name)
+    first_line = next(iter(str(error).splitlines()), "")
+    spec = _stand_in_spec(name, f"failed to import ({type(error).__name__}: {first_line})")
+    # The import system hands back whatever sys.modules holds when the loader returns.
+    module = sys.modules[name] = module_from_spec(spec)
+    assert spec.loader is not None
+    spec.loader.exec_module(module)
+
+
+def _forget(name: str) -> None:
+    parent, _, child = name.rpartition(".")
+    if parent in sys.modules:
+        vars(sys.modules[parent]).pop(child, None)
+    for loaded in list(sys.modules):
+        if ledger.is_within(loaded, name):
+            del sys.modules[loaded]

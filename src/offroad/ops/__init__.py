@@ -1,0 +1,15 @@
+"""The canonical ops. Each is the function of the same name in its package, and all else is private.
+
+from offroad.ops.attention import attention
+"""
+
+from importlib import import_module
+from types import ModuleType
+
+__all__ = ["attention", "rotary"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,117 @@
+"""Chooses a back end for each call of an op, and counts the calls."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
+
+from offroad import _state
+from offroad.ops import _extension, _library
+
+CallT = TypeVar("CallT", bound=tuple[Any, ...])
+
+# An op's outputs. One that was not asked for is None.
+Results = tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class Op(Generic[CallT]):
+    """An op: its checks and back ends, all functions of a named tuple whose first field is a tensor."""
+
+    name: str
+    call_type: type[CallT]
+    outputs: int
+    check_shapes: Callable[[CallT], object]
+    # The portable back end runs this itself, since it needs what the check works out.
+    check_values: Callable[[CallT], object]
+    empty_results: Callable[[CallT], Results]
+    portable: Callable[[CallT], Results]
+    native: _extension.Kernel | None = None
+    # The fields that a call may write, and the tensors that a given call does write.
+    writable: tuple[str, ...] = ()
+    written: Callable[[CallT], tuple[Tensor, ...]] = lambda call: ()
+    _traceable: _library.Traceable = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._traceable = _library.Traceable(self)
+
+    def __call__(self, call: CallT) -> Results:
+        # Tracers cannot see through raw pointers, so they are shown a torch.library op.
+        if is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+            return self._traceable(call, bool(self.written(call)))
+        return self.dispatch(call)
+
+    def why_not_native(self, call: CallT) -> str | None:
+        if self.native is None:
+            return "this op has no native kernel"
+        if _state.backend == "portable":
+            return "the portable back end was asked for"
+        return self.native.declines(call)
+
+    def dispatch(self, call: CallT) -> Results:
+        reason = self.why_not_native(call)
+        if reason is None:
+            results, key = self.run_native(call), (self.name, "native", "cpu")
+        elif self.written(call) and (inputs := _library.needing_gradients(call)):
+            with torch.no_grad():
+                results = self.dispatch(call)
+            return _library.refuse_backward(self.name, results, inputs)
+        else:
+            if self.native is not None and _state.backend != "portable":
+                self._declined(call, reason)
+            results, key = self.run_portable(call), (self.name, "portable", call[0].device.type)
+        _state.calls[key] = _state.calls.get(key, 0) + 1
+        return results
+
+    def run_native(self, call: CallT) -> Results:
+        assert self.native is not None
+        results = self.native.run(call)
+        if results is None:
+            self.check_shapes(call)
+            self.check_values(call)
+            raise RuntimeError(f"offroad's native {self.name} refused a call that passes the checks")
+        if written := self.written(call):
+            increment_version(written)
+        return results
+
+    def run_portable(self, call: CallT) -> Results:
+        self.check_shapes(call)
+        with _plain_torch(call[0].device.type, self.written(call)):
+            return self.portable(call)
+
+    def _declined(self, call: CallT, reason: str) -> None:
+        self.check_shapes(call)
+        if _state.backend == "native":
+            raise RuntimeError(
+                f"the native back end was asked for, but it declines this {self.name}: {reason}"
+            )
+        if _extension.module is None and call[0].is_cpu:
+            _warn_no_native()
+
+
+@cache
+def _warn_no_native() -> None:
+    message = f"offroad is using its slower portable back end, not the native one: {_extension.why_missing}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+@contextmanager
+def _plain_torch(device_type: str, written: tuple[Tensor, ...]) -> Iterator[None]:
+    """Makes torch code behave as a kernel would, whatever modes the caller is in."""
+    with ExitStack() as stack:
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        if _state.forked and (threads := torch.get_num_threads()) > 1:
+            torch.set_num_threads(1)
+            stack.callback(torch.set_num_threads, threads)
+        if any(tensor.is_inference() for tensor in written):
+            stack.enter_context(torch.inference_mode())
+        yield

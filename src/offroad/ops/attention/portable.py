@@ -1,0 +1,261 @@
+"""Attention in vectorised torch, for any device: a streaming softmax over blocks, with no host sync.
+
+Sequences are padded to a common length one block at a time, so memory is linear in length.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from offroad.ops._checks import is_readable
+from offroad.ops._indexing import put_where, sequence_of_tokens, spread
+from offroad.ops._library import needing_gradients
+from offroad.ops.attention.call import FP8, LONGEST, Call
+from offroad.ops.attention.validate import Sequences, capacity, locate
+from offroad.ops.rotary.portable import rotate
+
+_KEY_BLOCK = 1024
+_QUERY_BLOCKS = (16, 256)  # the least and the most
+_SCORES_PER_BLOCK = {"cpu": 1 << 21}  # sized for its caches
+_SCORES_PER_BLOCK_ELSEWHERE = 1 << 25
+
+
+class _Group(NamedTuple):
+    """Sequences that are padded together, with bounds on them that the host knows."""
+
+    sequences: Sequences
+    queries: int
+    keys: int
+    least_shift: int  # of a query's position over its index: k_len - q_len
+    most_shift: int
+    dense: bool = False  # the whole batch, with every token in use: blocks are slices
+
+
+def run(call: Call) -> tuple[Tensor, Tensor | None]:
+    sequences = locate(call)
+    if call.batch > 0 and call.k_new is not None and call.k.shape[0] > 0 and capacity(call) > 0:
+        _append(call, sequences)
+
+    *rows, heads, _ = call.q.shape
+    spare = math.prod(rows)  # padding is written to one extra row
+    out = call.q.new_zeros((spare + 1, heads, call.v.shape[-1]), dtype=call.out_dtype)
+    lse = call.q.new_full((spare + 1, heads), -math.inf, dtype=torch.float32)
+    for group in _groups(call, sequences) if call.batch > 0 and spare > 0 else ():
+        part = group.sequences
+        start = part.q_start if call.q.dim() == 3 else part.number * call.q.shape[1]
+        budget = _SCORES_PER_BLOCK.get(call.q.device.type, _SCORES_PER_BLOCK_ELSEWHERE)
+        size = budget // (len(start) * heads * max(1, min(group.keys, _KEY_BLOCK)))
+        size = min(max(size, _QUERY_BLOCKS[0]), _QUERY_BLOCKS[1])
+        # Recomputing in backward keeps memory linear when the caller has left gradients on.
+        recompute = group.queries > size and needing_gradients(call) and not _in_transform()
+        for first in range(0, group.queries, size):
+            tokens = range(first, min(first + size, group.queries))
+            if recompute:
+                block = checkpoint(
+                    _attend, call, group, tokens, use_reentrant=False, preserve_rng_state=False
+                )
+            else:
+                block = _attend(call, group, tokens)
+            token = _arange(tokens, start)
+            target = torch.where(token < part.q_len[:, None], start[:, None] + token, spare)
+            out[target], lse[target] = block[0].to(out.dtype), block[1]
+    lse_result = lse[:spare].view(*rows, heads).transpose(-1, -2).contiguous() if call.return_lse else None
+    return out[:spare].view(*rows, *out.shape[1:]), lse_result
+
+
+def _in_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def _arange(span: range, like: Tensor) -> Tensor:
+    return torch.arange(span.start, span.stop, device=like.device)
+
+
+def _groups(call: Call, sequences: Sequences) -> Iterator[_Group]:
+    indexed = (call.seqlens_q, call.seqlens_k, call.leftpad_k, call.cache_rows, call.page_table)
+    queries, keys = call.q.shape[-3], capacity(call) if call.k.shape[0] else 0
+    if call.q.dim() == call.k.dim() == 4 and all(tensor is None for tensor in indexed):
+        yield _Group(sequences, queries, keys, keys - queries, keys - queries, dense=True)
+    elif is_readable(call.q):
+        yield from _groups_by_length(sequences)
+    else:
+        queries = queries if call.max_seqlen_q is None else min(queries, call.max_seqlen_q)
+        keys = keys if call.max_seqlen_k is None else min(keys, call.max_seqlen_k)
+        # Self-attention over packed tokens passes one tensor as both lengths.
+        aligned = call.cu_seqlens_q is call.cu_seqlens_k and all(tensor is None for tensor in indexed)
+        yield _Group(sequences, queries, keys, *((0, 0) if aligned else (-queries, keys)))
+
+
+def _groups_by_length(sequences: Sequences) -> Iterator[_Group]:
+    """One group, unless padding would be most of a large call: then one for each power of two."""
+    lengths = list(zip(sequences.q_len.tolist(), sequences.k_len.tolist(), strict=True))
+    padded = len(lengths) * max(q for q, _ in lengths) * max(k for _, k in lengths)
+    wasteful = padded > 2 * sum(q * k for q, k in lengths) + (1 << 16)
+    members: dict[tuple[int, int], list[int]] = {}
+    for b, (q, k) in enumerate(lengths):
+        members.setdefault((q.bit_length(), k.bit_length()) if wasteful else (0, 0), []).append(b)
+    for chosen in members.values():
+        queries, keys = zip(*(lengths[b] for b in chosen), strict=True)
+        shifts = [k - q for q, k in zip(queries, keys, strict=True)]
+        part = Sequences(*(values[chosen] for values in sequences)) if wasteful else sequences
+        yield _Group(part, max(queries), max(keys), min(shifts), max(shifts))
+
+
+def _address(call: Call, row: Tensor, slot: Tensor) -> tuple[Tensor, ...]:
+    """Indices into k and v, clamped into range: what they fetch for unused slots is discarded."""
+    slot = slot.clamp(0, capacity(call) - 1)
+    if call.k.dim() == 3:
+        return (slot,)
+    if call.page_table is None:
+        return row.clamp(0, call.k.shape[0] - 1), slot
+    pages, page_size = call.k.shape[:2]
+    page = call.page_table[row.clamp(0, call.page_table.shape[0] - 1), slot // page_size]
+    return page.long().clamp(0, pages - 1), slot % page_size
+
+
+def _rotated(call: Call, x: Tensor, position: Tensor) -> Tensor:
+    if call.rotary_cos is None or call.rotary_sin is None or call.rotary_cos.numel() == 0:
+        return x
+    position = position.clamp(0, call.rotary_cos.shape[0] - 1)
+    rotated = rotate(x, call.rotary_cos[position], call.rotary_sin[position], call.rotary_interleaved)
+    if x.dtype == FP8:
+        rotated = rotated.clamp(-torch.finfo(FP8).max, torch.finfo(FP8).max)
+    return rotated.to(x.dtype)
+
+
+def _append(call: Call, sequences: Sequences) -> None:
+    assert call.k_new is not None and call.v_new is not None
+    count = call.k_new.shape[-3]
+    if count == 0:
+        return
+    if call.cu_seqlens_new is None:
+        token = torch.arange(call.batch * count, device=call.q.device)
+        sequence, index = token // count, token % count
+        keep = sequences.valid[sequence]
+    else:
+        sequence, index, inside = sequence_of_tokens(call.cu_seqlens_new, count)
+        keep = sequences.valid[sequence] & inside
+    address = _address(call, sequences.row[sequence], sequences.new_slot[sequence] + index)
+    keys = _rotated(call, call.k_new.flatten(0, -3), sequences.rotary_start[sequence] + index)
+    put_where(call.k, address, keys, keep)
+    put_where(call.v, address, call.v_new.flatten(0, -3), keep)
+
+
+def _key_bounds(call: Call, position: Tensor, k_len: Tensor) -> tuple[Tensor, Tensor]:
+    """The first key that each position sees, and the one past its last."""
+    begin, end = torch.zeros_like(position), k_len.expand_as(position)
+    if call.left >= 0:
+        begin = torch.maximum(begin, position - min(call.left, LONGEST))
+    if call.right >= 0:
+        end = torch.minimum(end, position + min(call.right, LONGEST) + 1)
+    if call.chunk > 0:
+        chunk = min(call.chunk, LONGEST)
+        start = position // chunk * chunk
+        begin, end = torch.maximum(begin, start), torch.minimum(end, start + chunk)
+    return begin, end
+
+
+def _host_bounds(call: Call, position: int, keys: int) -> range:
+    """`_key_bounds` for one position that the host knows."""
+    begin = 0 if call.left < 0 else max(0, position - call.left)
+    end = keys if call.right < 0 else min(keys, position + call.right + 1)
+    if call.chunk > 0:
+        start = position // call.chunk * call.chunk
+        begin, end = max(begin, start), min(end, start + call.chunk)
+    return range(begin, end)
+
+
+def _queries(call: Call, group: _Group, tokens: range) -> Tensor:
+    """A block's scaled fp32 queries as (batch, kv_heads, group * tokens, dim), with qv behind q."""
+    part = group.sequences
+    token = _arange(tokens, call.q)
+    index: tuple[slice | Tensor, ...] = (slice(None), slice(tokens.start, tokens.stop))
+    if not group.dense:
+        row = (part.q_start[:, None] + token).clamp(0, call.q.shape[-3] - 1)
+        index = (row,) if call.q.dim() == 3 else (part.number[:, None], row)
+    q = _rotated(call, call.q[index], part.rotary_start[:, None] + token * call.rotates_each_query).float()
+    if call.qv is not None:
+        q = torch.cat([q, call.qv[index].float()], -1)
+    if not group.dense:  # padding may hold NaN, which would reach the gradients
+        q = torch.where(spread(token < part.q_len[:, None], q), q, 0)
+    q = (q * call.score_scale).transpose(1, 2).unflatten(1, (call.k.shape[-2], -1)).flatten(2, 3)
+    for descale in (call.q_descale, call.k_descale):
+        if descale is not None:
+            q = q * spread(descale[part.number], q)
+    return q
+
+
+def _keys_and_values(call: Call, group: _Group, keys: range, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A block's fp32 keys and values as (batch, kv_heads, keys, dim), with values behind keys for qv."""
+    if group.dense:
+        k, v = (cache[:, keys.start : keys.stop].float() for cache in (call.k, call.v))
+    else:
+        part = group.sequences
+        address = _address(call, part.row[:, None], part.k_start[:, None] + _arange(keys, call.q))
+        k, v = call.k[address].float(), call.v[address].float()
+    if keep is not None:  # unused slots may hold NaN, and a weight of zero would not remove it
+        used = spread(keep.any(1), v)
+        k, v = torch.where(used, k, 0) if needing_gradients(call) else k, torch.where(used, v, 0)
+    return (k if call.qv is None else torch.cat([k, v], -1)).transpose(1, 2), v.transpose(1, 2)
+
+
+def _attend(call: Call, group: _Group, tokens: range) -> tuple[Tensor, Tensor]:
+    """One block of queries: fp32 (batch, tokens, heads, dim) and (batch, tokens, heads)."""
+    part = group.sequences
+    shape = (len(part.number), call.q.shape[-2], len(tokens))
+    q = _queries(call, group, tokens)
+    token = _arange(tokens, q)
+    position = token + (part.k_len - part.q_len)[:, None]
+    begin, end = _key_bounds(call, position, part.k_len[:, None] * (token < part.q_len[:, None]))
+    earliest = _host_bounds(call, tokens.start + group.least_shift, group.keys)
+    latest = _host_bounds(call, tokens.stop - 1 + group.most_shift, group.keys)
+
+    # A sink is a first key with no value.
+    sink = q.new_full((*shape, 1), -math.inf)
+    if call.sinks is not None:
+        sink = call.sinks.float()[:, None, None].expand_as(sink)
+    maximum = sink.detach()
+    total = torch.exp(sink - _finite(maximum))
+    weighted = q.new_zeros((*shape, call.v.shape[-1]))
+
+    for first in range(earliest.start, latest.stop, _KEY_BLOCK):
+        keys = range(first, min(first + _KEY_BLOCK, latest.stop))
+        key = _arange(keys, q)
+        all_visible = group.dense and latest.start <= keys.start and keys.stop <= earliest.stop
+        keep = None if all_visible else (key >= begin[..., None]) & (key < end[..., None])
+        k, v = _keys_and_values(call, group, keys, keep)
+
+        scores = (q @ k.mT).view(*shape, len(keys))
+        if call.softcap > 0:
+            scores = torch.tanh(scores / call.softcap) * call.softcap
+        if call.alibi_slopes is not None:
+            slopes = call.alibi_slopes.expand(call.batch, -1)[part.number]
+            scores = scores - spread(slopes, scores) * (position[..., None] - key).abs()[:, None]
+        if keep is not None:
+            scores = torch.where(keep[:, None], scores, -math.inf)
+
+        raised = torch.maximum(maximum, scores.detach().amax(-1, keepdim=True))
+        offset = _finite(raised)
+        weights, decay = (scores - offset).exp_(), torch.exp(maximum - offset)
+        total = total * decay + weights.sum(-1, keepdim=True)
+        weighted = weighted * decay + (weights.reshape(*q.shape[:3], len(keys)) @ v).view_as(weighted)
+        maximum = raised
+
+    # The maximum is -inf wherever the total is 0, so the LSE is too.
+    total = torch.where(total == 0, 1, total)
+    out, lse = weighted / total, (maximum + total.log())[..., 0]
+    if call.v_descale is not None:
+        by_kv_head = out.unflatten(1, (call.k.shape[-2], -1))
+        out = (by_kv_head * spread(call.v_descale[part.number], by_kv_head)).flatten(1, 2)
+    if not is_readable(q):  # an out-of-range sequence could not raise; let it not pass for an answer
+        out = torch.where(spread(part.valid, out), out, math.nan)
+    return out.transpose(1, 2), lse.transpose(1, 2)
+
+
+def _finite(maximum: Tensor) -> Tensor:
+    """What to subtract from scores: 0 while a row has seen no key, which avoids inf - inf."""
+    return torch.where(maximum == -math.inf, 0, maximum)

@@ -1,0 +1,167 @@
+"""Lets transformers use FlashAttention 2 and 3 on any device, attention sinks included."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from offroad.hooks import finder, loaders
+from offroad.hooks.catalog import DISTRIBUTIONS
+from offroad.hooks.ledger import Drift, Patch
+
+Function = Callable[..., Any]
+
+_OURS = ("flash_attention_2", "flash_attention_3")
+# General kernels that models ask for by name because they need sinks, or values of another size.
+_KERNELS_WE_MATCH = {"kernels-community/vllm-flash-attn3", "flash_attention_4"}
+
+
+def _flash_attn_is_at_least(least: str) -> bool:
+    from packaging.version import Version  # transformers requires it
+
+    if loaders.is_absent(finder.real_spec("flash_attn")):
+        version = DISTRIBUTIONS["flash-attn"][0]
+    else:  # only importing tells whether the real one or ours will answer
+        version = getattr(import_module("flash_attn"), "__version__", "0")
+    return Version(version) >= Version(least)
+
+
+def _gate(answer: Callable[..., bool]) -> Callable[[Function], Function]:
+    def replace(original: Function) -> Function:
+        def gate(*args: Any, **kwargs: Any) -> bool:
+            return answer(*args, **kwargs)
+
+        functools.update_wrapper(gate, original)
+        # Callers use the original's cache methods, and Dynamo its marker of a constant result.
+        vars(gate).update(
+            {name: getattr(original, name) for name in dir(original) if name.startswith("cache_")}
+        )
+        vars(gate)["_dynamo_marked_constant"] = True
+        return gate
+
+    return replace
+
+
+def _has_fa2(kernels_fallback_ok: bool = False) -> bool:
+    return _flash_attn_is_at_least("2.3.3")  # transformers' own floor
+
+
+def _has_fa3(kernels_fallback_ok: bool = False) -> bool:
+    return True
+
+
+def _with_our_gates(matrix: Any) -> Any:
+    """The table holds the gates themselves, which rebinding by name would miss."""
+    gates = {2: _has_fa2, 3: _has_fa3}
+    if not all("general_availability_check" in matrix.get(version, ()) for version in gates):
+        raise Drift("its rows have changed")
+    return matrix | {
+        version: matrix[version] | {"general_availability_check": gate} for version, gate in gates.items()
+    }
+
+
+def _without_device_check(fixed_version: int | None, original: Function) -> Function:
+    """Skips a check that refuses the CPU, and warns of fp32, which offroad computes exactly."""
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def can_dispatch(model: Any, *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        version = fixed_version or signature.bind(model, *args, **kwargs).arguments["flash_attn_version"]
+        available = _has_fa2() if version == 2 else version == 3
+        supported = model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)
+        return (available and supported and not torch.cuda.is_available()) or original(model, *args, **kwargs)
+
+    return can_dispatch
+
+
+def _without_hub_redirect(original: Function) -> Function:
+    """A model with sinks trades the request for a Hub kernel, which has no build for this machine."""
+
+    @functools.wraps(original)
+    def adjust(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        listed = getattr(model, "_compatible_flash_implementations", None) or ()
+        if (
+            attn_implementation not in _OURS
+            or _KERNELS_WE_MATCH.isdisjoint(listed)
+            or torch.cuda.is_available()
+        ):
+            return original(model, attn_implementation, *args, **kwargs)
+        model._compatible_flash_implementations = [*listed, attn_implementation]
+        try:
+            return original(model, attn_implementation, *args, **kwargs)
+        finally:
+            model._compatible_flash_implementations = listed
+
+    return adjust
+
+
+def _loading_with_sinks(original: Function) -> Function:
+    @functools.wraps(original)
+    def load(implementation: str | None, *args: Any, **kwargs: Any) -> Any:
+        functions = original(implementation, *args, **kwargs)
+        if implementation not in _OURS:
+            return functions
+        from offroad.patches._sinks import with_sinks
+
+        *kernels, pad, unpad = functions
+        return (*map(with_sinks, kernels), pad, unpad)
+
+    return load
+
+
+_GATES = "transformers.utils.import_utils"
+_FLASH = "transformers.modeling_flash_attention_utils"
+_MODELS = "transformers.modeling_utils"
+_ANY_DEVICE = "FlashAttention runs on any device"
+
+PATCHES = [
+    Patch(_GATES, "is_flash_attn_2_available", _gate(_has_fa2), _ANY_DEVICE),
+    Patch(_GATES, "is_flash_attn_3_available", _gate(_has_fa3), _ANY_DEVICE),
+    Patch(
+        _GATES,
+        "is_flash_attn_greater_or_equal",
+        _gate(lambda library_version: _flash_attn_is_at_least(library_version)),
+        "the version that will be imported",
+        ("library_version",),
+    ),
+    Patch(
+        _GATES,
+        "is_flash_attn_greater_or_equal_2_10",
+        _gate(lambda: _flash_attn_is_at_least("2.1.0")),
+        "causal masks are bottom-right",
+        optional=True,
+    ),
+    Patch(_FLASH, "FLASH_ATTENTION_COMPATIBILITY_MATRIX", _with_our_gates, _ANY_DEVICE, optional=True),
+    Patch(_FLASH, "_lazy_imports", _loading_with_sinks, "sinks would be dropped", ("implementation",)),
+    Patch(
+        _MODELS,
+        "PreTrainedModel._check_and_adjust_attn_implementation",
+        _without_hub_redirect,
+        "sinks need no Hub kernel",
+        ("attn_implementation",),
+    ),
+    # transformers 5 has the first of these checks, and 4 the other two.
+    Patch(
+        _MODELS,
+        "PreTrainedModel._flash_attn_can_dispatch",
+        functools.partial(_without_device_check, None),
+        _ANY_DEVICE,
+        ("flash_attn_version",),
+        optional=True,
+    ),
+    *(
+        Patch(
+            _MODELS,
+            f"PreTrainedModel._flash_attn_{version}_can_dispatch",
+            functools.partial(_without_device_check, version),
+            _ANY_DEVICE,
+            optional=True,
+        )
+        for version in (2, 3)
+    ),
+]

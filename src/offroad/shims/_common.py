@@ -1,0 +1,46 @@
+"""What the dialects share: refusing arguments, and writing into the caller's tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from offroad.ops._checks import InputError, is_expanded
+
+
+def refuse(**arguments: object) -> None:
+    """Raise for each of these arguments that is set, that is, not None or False."""
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"offroad does not support {name} in this function")
+
+
+def check_out(name: str, out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    """Check a caller's output tensor before the op runs, since the op may write a cache."""
+    if not isinstance(out, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(out).__name__}")
+    if (tuple(out.shape), out.dtype, out.device) != (tuple(shape), dtype, device):
+        raise InputError(
+            f"{name} must have shape {tuple(shape)} and dtype {dtype} on {device}, "
+            f"not {tuple(out.shape)} and {out.dtype} on {out.device}"
+        )
+    if is_expanded(out):
+        raise InputError(f"{name} is written in place, so it cannot be an expanded view")
+
+
+def overwrite(target: Tensor, values: Tensor) -> Tensor:
+    """Write `values` over `target` wherever a raw kernel could. Returns a tensor with the right gradient."""
+    if torch.compiler.is_compiling():
+        return target.copy_(values)
+    if target.is_inference():
+        with torch.inference_mode():
+            target.copy_(values)
+        return values if values.requires_grad else target
+    try:
+        return target.copy_(values)
+    except RuntimeError:
+        if not (torch.is_grad_enabled() and (target.requires_grad or values.requires_grad)):
+            raise
+    # Autograd forbids writing a leaf, or one of the views from a split. It checks before it writes.
+    target.data.copy_(values.detach())
+    return values

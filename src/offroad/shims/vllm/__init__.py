@@ -1,0 +1,1 @@
+"""Names from vLLM, for `offroad.resolve`. The package itself is never stood in for."""
