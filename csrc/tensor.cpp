@@ -37,7 +37,7 @@ TypeRow types[] = {  // in DType's order
 
 // These references are held for the life of the process.
 const ExchangeApi* exchange = nullptr;
-nb::handle tensor_type, parameter_type, name_requires_grad, name_is_neg, name_new_empty, keyword_dtype;
+nb::handle tensor_type, parameter_type, empty_like, name_requires_grad, name_is_neg, name_new_empty, keyword_dtype;
 
 enum class Storage { readable, elsewhere, opaque };
 
@@ -110,6 +110,13 @@ bool Tensor::is_expanded() const {
   return false;
 }
 
+bool Tensor::is_contiguous() const {
+  Index expected = size_of(dtype);
+  for (int i = rank - 1; i >= 0; expected *= shape[i--])
+    if (stride[i] != expected) return false;
+  return true;
+}
+
 Index Tensor::integer(Index i, Index j) const {
   const char* item = data + i * stride[0] + (rank > 1 ? j * stride[1] : 0);
   const auto as = [item](auto value) {
@@ -130,16 +137,21 @@ Operand Tensor::operand() const {
 }
 
 Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, const Index* shape, int rank) {
-  const nb::object sizes = checked(PyTuple_New(rank));
-  for (int i = 0; i < rank; ++i) PyTuple_SET_ITEM(sizes.ptr(), i, nb::int_(shape[i]).release().ptr());
-  PyObject* arguments[] = {like.object.ptr(), sizes.ptr(), types[int(dtype)].object.ptr()};
-  owner = checked(PyObject_VectorcallMethod(name_new_empty.ptr(), arguments, 2,
-                                            dtype == like.dtype ? nullptr : keyword_dtype.ptr()));
+  if (dtype == like.dtype && std::equal(shape, shape + rank, like.shape, like.shape + like.rank) &&
+      like.is_contiguous()) {
+    owner = empty_like(like.object);  // cheaper: it has no sizes to parse
+  } else {
+    const nb::object sizes = checked(PyTuple_New(rank));
+    for (int i = 0; i < rank; ++i) PyTuple_SET_ITEM(sizes.ptr(), i, nb::int_(shape[i]).release().ptr());
+    PyObject* arguments[] = {like.object.ptr(), sizes.ptr(), types[int(dtype)].object.ptr()};
+    owner = checked(PyObject_VectorcallMethod(name_new_empty.ptr(), arguments, 2,
+                                              dtype == like.dtype ? nullptr : keyword_dtype.ptr()));
+  }
   Tensor result;
   // A torch function mode could hand back anything.
   if (!is_plain(owner) || describe(owner, result) != Storage::readable || result.dtype != dtype ||
       !std::equal(shape, shape + rank, result.shape, result.shape + result.rank))
-    throw std::runtime_error("new_empty did not return the plain CPU tensor that was asked for");
+    throw std::runtime_error("torch did not return the plain CPU tensor that was asked for");
   return result;
 }
 
@@ -166,6 +178,7 @@ void attach_torch(nb::handle torch, nb::handle exchange_api) {
   const auto intern = [](const char* name) { return checked(PyUnicode_InternFromString(name)).release(); };
   tensor_type = keep(torch.attr("Tensor"));
   parameter_type = keep(torch.attr("nn").attr("Parameter"));
+  empty_like = keep(torch.attr("empty_like"));
   name_requires_grad = intern("requires_grad");
   name_is_neg = intern("is_neg");
   name_new_empty = intern("new_empty");

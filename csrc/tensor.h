@@ -34,6 +34,7 @@ struct Tensor {
   bool absent_or(DType type, Shape expected) const { return !*this || is(type, expected); }
   bool is_float() const { return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16; }
   bool is_integer() const { return dtype == DType::i32 || dtype == DType::i64; }
+  bool is_contiguous() const;
   bool is_expanded() const;  // several items at one address, so unfit to be written
   Index size(int from_end) const { return shape[rank + from_end]; }
 

@@ -16,7 +16,7 @@ namespace {
 // A second OpenMP runtime would spin against torch's, 50 times slower, so none is linked.
 void (*gomp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
 
-constexpr double kWorkPerThread = 100'000;
+constexpr double kWorkPerThread = 250'000;
 
 // Denormals can slow a kernel 50-fold.
 class FlushDenormals {

@@ -8,7 +8,7 @@
 
 namespace offroad::OFFROAD_ISA {
 
-constexpr int kDecodeKeys = 32;  // a block of the streaming softmax
+constexpr int kDecodeKeys = 16;  // a block of the streaming softmax
 constexpr int kSums = kRegisters / 2;
 
 struct DecodeScratch {
@@ -25,7 +25,7 @@ struct DecodeScratch {
         slopes(arena.take<Vec>(rows)) {}
 };
 
-// One head's keys or values in a block, and those to fetch meanwhile.
+// One head's keys or values in a block, and as many rows to fetch meanwhile.
 struct Stream {
   char* const* rows;
   char* const* ahead;  // null if there is nothing to fetch
@@ -39,7 +39,7 @@ static void score_block(const float* queries, Index width, Stream keys, Index co
     const char* key[kKeys];
     UNROLL for (int j = 0; j < kKeys; ++j) key[j] = keys.rows[first + j] + keys.offset;
     if (keys.ahead)
-      UNROLL for (int j = 0; j < kKeys; ++j) prefetch(keys.ahead[first + j] + keys.offset, width * kSize<Format>);
+      UNROLL for (int j = 0; j < kKeys; ++j) prefetch(keys.ahead[first + j], width * kSize<Format>);
 
     Vec sums[kSums] = {};
     Index d = 0;
@@ -73,7 +73,7 @@ static void weigh_block(float* sums, Index width, Vec decay, const float* weight
     const Index offset = values.offset + d * kSize<Format>;
     const auto add_keys = [&](auto fetch) __attribute__((always_inline)) {
       for (Index j = 0; j < count; ++j) {
-        if constexpr (fetch) prefetch(values.ahead[j] + offset, N * kLanes * kSize<Format>);
+        if constexpr (fetch) prefetch(values.ahead[j] + d * kSize<Format>, N * kLanes * kSize<Format>);
         const char* row = values.rows[j] + offset;
         Vec value[N];
         if constexpr (N == 1) value[0] = Format::load(row);
@@ -135,6 +135,26 @@ struct Block {
   }
 };
 
+// Deals out the rows of the next block in address order, whatever order they will be used in:
+// the hardware's own prefetcher then joins in.
+struct Lookahead {
+  const Block& block;
+  Range heads;
+  Index key = 0, head = heads.begin;
+
+  void deal(const Problem& p, Block& share) {
+    const bool token_major = p.k.head < p.k.token;
+    for (Index i = 0; i < kDecodeKeys; ++i) {
+      share.keys[i] = block.keys[key] + head * p.k.head;
+      share.values[i] = block.values[key] + head * p.v.head;
+      if (token_major ? ++head == heads.end : ++key == kDecodeKeys) {
+        if (token_major) head = heads.begin, ++key;
+        else key = 0, ++head;
+      }
+    }
+  }
+};
+
 // With Staged, each block is first copied to fp32 rows: for layouts that cannot be read in place.
 template <class Format, int R, bool Staged>
 static void decode(const Problem& p, const Task& task, char* memory) {
@@ -167,7 +187,7 @@ static void decode(const Problem& p, const Task& task, char* memory) {
     }
   }
 
-  Block blocks[2], staged;
+  Block blocks[2], staged, ahead;
   if constexpr (Staged) {
     for (Index i = 0; i < kDecodeKeys; ++i) {
       staged.keys[i] = reinterpret_cast<char*>(scratch.staged + i * w.staged);
@@ -183,9 +203,11 @@ static void decode(const Problem& p, const Task& task, char* memory) {
     if (has_next) next.find(p, s, keys.end, task.keys.end);
     const bool masked = length(keys) < kDecodeKeys || keys.begin < unmasked.begin || keys.end > unmasked.end;
 
+    Lookahead lookahead{next, task.heads};
     for (Index head = task.heads.begin, i = 0; head < task.heads.end; ++head) {
-      Stream k{block.keys, has_next ? next.keys : nullptr, head * p.k.head};
-      Stream v{block.values, has_next ? next.values : nullptr, head * p.v.head};
+      if (has_next) lookahead.deal(p, ahead);
+      Stream k{block.keys, has_next ? ahead.keys : nullptr, head * p.k.head};
+      Stream v{block.values, has_next ? ahead.values : nullptr, head * p.v.head};
       if constexpr (Staged) {
         stage(p, w, block.keys, block.values, length(keys), head, scratch.staged);
         k = {staged.keys, nullptr, 0}, v = {staged.values, nullptr, 0};

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
-from torch.autograd.graph import increment_version
+from torch._C import _increment_version, _is_tracing, _len_torch_dispatch_stack
+
 from torch.compiler import is_compiling
 
 from offroad import _state
@@ -79,7 +79,7 @@ class Op(Generic[CallT]):
             self.check_values(call)
             raise RuntimeError(f"offroad's native {self.name} refused a call that passes the checks")
         if written := self.written(call):
-            increment_version(written)
+            _increment_version(written)
         return results
 
     def run_portable(self, call: CallT) -> Results:

@@ -1,0 +1,56 @@
+"""The least time in which this CPU could do a case: the larger of flops over peak and bytes over bandwidth."""
+
+import ctypes
+import os
+import platform
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import torch
+
+
+@cache
+def _probes():
+    tuning = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    with tempfile.TemporaryDirectory() as folder:
+        library, source = Path(folder, "roofline.so"), Path(__file__).with_suffix(".cpp")
+        flags = ["-O3", tuning, "-ffp-contract=fast", "-std=c++17", "-shared", "-fPIC"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        probes = ctypes.CDLL(str(library))
+    probes.multiply_add.restype = probes.read_memory.restype = ctypes.c_double
+    probes.multiply_add.argtypes = [ctypes.c_long]
+    probes.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
+    return probes
+
+
+def _best_rate(work):
+    """Units a second, with `work(thread)` running on as many threads as torch uses."""
+    threads, rates = torch.get_num_threads(), []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(7):
+            start = time.perf_counter()
+            rates.append(sum(pool.map(work, range(threads))) / (time.perf_counter() - start))
+    return max(rates)
+
+
+@cache
+def peak_flops():
+    probes = _probes()
+    return _best_rate(lambda _: probes.multiply_add(20_000_000))
+
+
+@cache
+def bandwidth(size):
+    """Bytes a second over a working set of this size, so from whichever cache level holds it."""
+    probes, share = _probes(), size // torch.get_num_threads() // 4096 * 4096 + 4096
+    buffers = [torch.zeros(share, dtype=torch.uint8) for _ in range(torch.get_num_threads())]
+    passes = max(2, (1 << 30) // share)
+    return _best_rate(lambda thread: probes.read_memory(buffers[thread].data_ptr(), share, passes))
+
+
+def floor(flops, size):
+    return max(flops / peak_flops(), size / bandwidth(size))
