@@ -12,7 +12,9 @@ native = machine.native()
 if not native["loaded"]:
     sys.exit(f"There is no native back end to measure: {native['reason']}")
 print(f"{machine.cpu_name()}, {native['isa']}, {native['threads']} threads, torch {torch.__version__}")
-print(f"Peak {roofline.peak_flops() / 1e9:.0f} fp32 GFLOP/s; memory {roofline.bandwidth(1 << 30) / 1e9:.0f} GB/s")
+print(
+    f"Peak {roofline.peak_flops() / 1e9:.0f} fp32 GFLOP/s; memory {roofline.bandwidth(1 << 30) / 1e9:.0f} GB/s"
+)
 with torch.inference_mode():
     for suite in (attention,):
         cases = (case for case in suite.cases() if word in f"{suite.TITLE.lower()} {case.name}")

@@ -38,7 +38,10 @@ class Case:
     def expected(self):
         rows = []
         for b, held in enumerate(self.held.tolist()):
-            k, v = (torch.cat([cache[b, :held], new[b]]) for cache, new in zip(self.caches, (self.k, self.v), strict=True))
+            k, v = (
+                torch.cat([cache[b, :held], new[b]])
+                for cache, new in zip(self.caches, (self.k, self.v), strict=True)
+            )
             q, k, v = (x.double().transpose(0, 1)[None] for x in (self.q[b], k, v))
             rows.append(sdpa(q, k, v, is_causal=self.new > 1, enable_gqa=True).transpose(1, 2))
         return torch.cat(rows)
@@ -60,7 +63,14 @@ def _torch_contender(case, attend):
     q, k, v = (x.transpose(1, 2) for x in (case.q, case.k, case.v))
     rows = [slice(None)] if len(set(case.lengths)) == 1 else [slice(b, b + 1) for b in range(case.batch)]
     steps = [
-        (q[row], k[row], v[row], k_cache[row, :, :length], v_cache[row, :, :length], slice(length - case.new, length))
+        (
+            q[row],
+            k[row],
+            v[row],
+            k_cache[row, :, :length],
+            v_cache[row, :, :length],
+            slice(length - case.new, length),
+        )
         for row, length in zip(rows, case.lengths, strict=False)
     ]
 
@@ -71,7 +81,9 @@ def _torch_contender(case, attend):
             outs.append(attend(queries, keys, values))
         return outs
 
-    return Contender(run, lambda outs: torch.cat(outs).reshape(case.batch, HEADS, case.new, DIM).transpose(1, 2))
+    return Contender(
+        run, lambda outs: torch.cat(outs).reshape(case.batch, HEADS, case.new, DIM).transpose(1, 2)
+    )
 
 
 def torch_sdpa(case):
@@ -90,7 +102,9 @@ def onnxruntime(case):
     totals = torch.tensor(case.lengths, dtype=torch.int32)
     inputs = [*(x.flatten(2) for x in (case.q, case.k, case.v)), *caches, totals - 1, totals.max()[None]]
     outputs = [torch.empty_like(inputs[0]), *caches]
-    return Contender(peers.onnx_node("GroupQueryAttention", inputs, outputs, num_heads=HEADS, kv_num_heads=KV_HEADS))
+    return Contender(
+        peers.onnx_node("GroupQueryAttention", inputs, outputs, num_heads=HEADS, kv_num_heads=KV_HEADS)
+    )
 
 
 def vllm_cpu(case):
@@ -111,7 +125,9 @@ def vllm_cpu(case):
 
     def run():
         append(k, v, k_cache, v_cache, new_slots, "vec")
-        attend(q, k_cache, v_cache, out, starts, lengths, DIM**-0.5, True, None, -1, table, 0.0, plan, None, None)
+        attend(
+            q, k_cache, v_cache, out, starts, lengths, DIM**-0.5, True, None, -1, table, 0.0, plan, None, None
+        )
         return out
 
     return Contender(run)

@@ -44,7 +44,9 @@ def race(case, builders):
         got = contender.result(contender.run()).double().reshape(expected.shape)
         error = (got - expected).norm() / expected.norm()
         if not error < MOST_ERROR[case.dtype]:
-            raise AssertionError(f"{name} is wrong on {case.name} in {case.dtype}: relative error {error:.2g}")
+            raise AssertionError(
+                f"{name} is wrong on {case.name} in {case.dtype}: relative error {error:.2g}"
+            )
         contenders[name] = contender
 
     best = dict.fromkeys(contenders, float("inf"))

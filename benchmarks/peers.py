@@ -36,23 +36,34 @@ def onnx_node(op_type, inputs, outputs, **attributes):
     except ImportError as error:
         raise Unavailable("not installed") from error
 
-    kinds = {torch.float32: (onnx.TensorProto.FLOAT, np.float32), torch.int32: (onnx.TensorProto.INT32, np.int32)}
+    kinds = {
+        torch.float32: (onnx.TensorProto.FLOAT, np.float32),
+        torch.int32: (onnx.TensorProto.INT32, np.int32),
+    }
     sides = [
-        {f"{side}{i}": tensor for i, tensor in enumerate(tensors)} for side, tensors in (("in", inputs), ("out", outputs))
+        {f"{side}{i}": tensor for i, tensor in enumerate(tensors)}
+        for side, tensors in (("in", inputs), ("out", outputs))
     ]
     names = [["" if tensor is None else name for name, tensor in side.items()] for side in sides]
     sides = [{name: tensor for name, tensor in side.items() if tensor is not None} for side in sides]
     declared = [
-        [onnx.helper.make_tensor_value_info(name, kinds[tensor.dtype][0], None) for name, tensor in side.items()]
+        [
+            onnx.helper.make_tensor_value_info(name, kinds[tensor.dtype][0], None)
+            for name, tensor in side.items()
+        ]
         for side in sides
     ]
     node = onnx.helper.make_node(op_type, *names, domain="com.microsoft", **attributes)
     opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
-    model = onnx.helper.make_model(onnx.helper.make_graph([node], op_type, *declared), opset_imports=opsets, ir_version=10)
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph([node], op_type, *declared), opset_imports=opsets, ir_version=10
+    )
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
     binding = session.io_binding()
     for bind, side in zip((binding.bind_input, binding.bind_output), sides, strict=True):
         for name, tensor in side.items():

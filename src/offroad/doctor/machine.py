@@ -20,8 +20,8 @@ def cpu_name() -> str:
 def devices() -> list[dict[str, str]]:
     found = [{"device": "cpu", "name": cpu_name()}]
     for kind in ("cuda", "npu", "xpu", "mps"):
-        module = getattr(torch, kind, None)
-        for index in range(module.device_count()) if module is not None and module.is_available() else ():
+        module: Any = getattr(torch, kind, None)
+        for index in range(module.device_count()) if module and module.is_available() else ():
             name = module.get_device_name(index) if hasattr(module, "get_device_name") else kind
             found.append({"device": f"{kind}:{index}", "name": name})
     return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+from contextlib import suppress
 
 from offroad import _state
 
@@ -58,10 +59,8 @@ def _print_table() -> None:
         lines.append(f"  no native back end: {extension.why_missing}")
     if report["patches"] and is_owner:
         lines += ["", *table(report["patches"])]
-    try:
+    with suppress(AttributeError, OSError, ValueError):
         sys.stdout.flush()  # so that the table comes last in a shared pipe
-    except (AttributeError, OSError, ValueError):
-        pass
     sys.stderr.write("\n" + "\n".join(lines) + "\n")
     sys.stderr.flush()
 

@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from offroad.ops._schema import tensor_fields
 
@@ -15,11 +14,6 @@ INTEGERS = (torch.int32, torch.int64)
 
 class InputError(ValueError, RuntimeError):
     """A bad argument. It is a RuntimeError too, as the vendor kernels' errors are."""
-
-
-def is_readable(tensor: Tensor) -> bool:
-    """Whether reading its values is free: no host sync, and not a trace."""
-    return tensor.is_cpu and not is_fake(tensor)
 
 
 class Checks:
@@ -46,7 +40,7 @@ class Checks:
     def tensors(self) -> None:
         """Every tensor field holds a strided tensor, and all are on one device."""
         first = self.call._fields[0]
-        for field, optional in tensor_fields(type(self.call)).items():
+        for field, optional in tensor_fields(self.call.__class__).items():
             value = getattr(self.call, field)
             if value is None and optional:
                 continue
@@ -63,7 +57,7 @@ class Checks:
             wanted = " or ".join(map(str, allowed)) + (f", as {{{like}}} has" if like else "")
             self.fail(f"{{{field}}} must have dtype {wanted}, not {value.dtype}")
 
-    def shape(self, field: str, *options: Sequence[int | str]) -> None:
+    def shape(self, field: str, *options: Sequence[object]) -> None:
         """The field is absent or has one of these shapes, in which a string stands for any size."""
         value = getattr(self.call, field)
         if value is None:
@@ -88,7 +82,7 @@ class Checks:
 
     def each(self, holds: Tensor, message: Callable[[int], str]) -> None:
         """A condition on values, one for each sequence: raised on the CPU, and collected elsewhere."""
-        if not is_readable(holds):
+        if not holds.is_cpu:  # reading it would be a host sync
             self.valid = holds if self.valid is None else self.valid & holds
         elif not holds.all():
             self.fail(message(holds.tolist().index(False)))

@@ -1,8 +1,7 @@
 """Chooses a back end for each call of an op, and counts the calls."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -10,11 +9,12 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _increment_version, _is_tracing, _len_torch_dispatch_stack
-
+from torch._subclasses.fake_tensor import is_fake
 from torch.compiler import is_compiling
 
 from offroad import _state
 from offroad.ops import _extension, _library
+from offroad.ops._modes import needing_gradients, plain_torch
 
 CallT = TypeVar("CallT", bound=tuple[Any, ...])
 
@@ -60,7 +60,7 @@ class Op(Generic[CallT]):
         reason = self.why_not_native(call)
         if reason is None:
             results, key = self.run_native(call), (self.name, "native", "cpu")
-        elif self.written(call) and (inputs := _library.needing_gradients(call)):
+        elif self.written(call) and (inputs := needing_gradients(call)):
             with torch.no_grad():
                 results = self.dispatch(call)
             return _library.refuse_backward(self.name, results, inputs)
@@ -84,7 +84,9 @@ class Op(Generic[CallT]):
 
     def run_portable(self, call: CallT) -> Results:
         self.check_shapes(call)
-        with _plain_torch(call[0].device.type, self.written(call)):
+        if is_fake(call[0]):
+            return self.empty_results(call)
+        with plain_torch(call[0].device.type, self.written(call)):
             return self.portable(call)
 
     def _declined(self, call: CallT, reason: str) -> None:
@@ -101,17 +103,3 @@ class Op(Generic[CallT]):
 def _warn_no_native() -> None:
     message = f"offroad is using its slower portable back end, not the native one: {_extension.why_missing}"
     warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-@contextmanager
-def _plain_torch(device_type: str, written: tuple[Tensor, ...]) -> Iterator[None]:
-    """Makes torch code behave as a kernel would, whatever modes the caller is in."""
-    with ExitStack() as stack:
-        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-            stack.enter_context(torch.autocast(device_type, enabled=False))
-        if _state.forked and (threads := torch.get_num_threads()) > 1:
-            torch.set_num_threads(1)
-            stack.callback(torch.set_num_threads, threads)
-        if any(tensor.is_inference() for tensor in written):
-            stack.enter_context(torch.inference_mode())
-        yield

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
-from torch._C import _are_functorch_transforms_active
-from torch.autograd import forward_ad
 
 from offroad import _state
+from offroad.ops._modes import in_transform
 
 ISA_VARIABLE = "OFFROAD_ISA"
 
@@ -48,7 +47,7 @@ class Kernel:
     def declines(self, call: tuple[Any, ...]) -> str | None:
         if module is None:
             return why_missing
-        if forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+        if in_transform():
             return "a function transform is active"
         return module.declines(call, is_grad_enabled())
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offroad.ops._modes import needing_gradients
 from offroad.ops._schema import parameters
 
 _library = torch.library.Library("offroad", "FRAGMENT")
@@ -16,12 +17,6 @@ def _define(name: str, signature: str, run: Callable[..., Any], fake: Callable[.
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"offroad::{name}", fake, lib=_library)
     return getattr(torch.ops.offroad, name).default
-
-
-def needing_gradients(call: Sequence[Any]) -> list[Tensor]:
-    if not torch.is_grad_enabled():
-        return []
-    return [value for value in call if isinstance(value, Tensor) and value.requires_grad]
 
 
 def _raise_in_backward(grad: Tensor, name: str) -> Tensor:
@@ -71,9 +66,9 @@ class Traceable:
             self._differentiate,
             lambda grads, wanted, *fields: [fields[i].new_empty(fields[i].shape) for i in wanted],
         )
-        torch.library.register_autograd(self._pure, self._pull_back, setup_context=_save_fields, lib=_library)
+        torch.library.register_autograd(self._pure, self._pull_back, setup_context=save_fields, lib=_library)
 
-    def __call__(self, call: Sequence[Any], writes: bool) -> tuple[Any, ...]:
+    def __call__(self, call: tuple[Any, ...], writes: bool) -> tuple[Any, ...]:
         if not writes:
             return _as_tuple(self._pure(*call))
         inputs = needing_gradients(call)
@@ -91,10 +86,7 @@ class Traceable:
         return _as_returned(fields[0], self._op.empty_results(call))
 
     def _pull_back(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        fields = [
-            other if saved is None else saved
-            for saved, other in zip(ctx.saved_tensors, ctx.rest, strict=True)
-        ]
+        fields = saved_fields(ctx)
         wanted = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
         found = dict(zip(wanted, self._backward(list(grads), wanted, *fields), strict=True))
         return tuple(found.get(i) for i in range(len(fields)))
@@ -117,9 +109,15 @@ class Traceable:
         return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
 
 
-def _save_fields(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+def save_fields(ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
     ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs])
     ctx.rest = [None if isinstance(value, Tensor) else value for value in inputs]
+
+
+def saved_fields(ctx: Any) -> list[Any]:
+    return [
+        other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.rest, strict=True)
+    ]
 
 
 def _as_returned(like: Tensor, results: Sequence[Tensor | None]) -> Any:

@@ -114,6 +114,16 @@ def _loading_with_sinks(original: Function) -> Function:
     return load
 
 
+def _without_idle_cast(original: Function) -> Function:
+    """It warns of a cast from fp32 even when the target is fp32."""
+
+    @functools.wraps(original)
+    def cast(q: Any, k: Any, v: Any, target_dtype: Any = None) -> Any:
+        return (q, k, v) if q.dtype == k.dtype == v.dtype == target_dtype else original(q, k, v, target_dtype)
+
+    return cast
+
+
 _GATES = "transformers.utils.import_utils"
 _FLASH = "transformers.modeling_flash_attention_utils"
 _MODELS = "transformers.modeling_utils"
@@ -137,6 +147,7 @@ PATCHES = [
         optional=True,
     ),
     Patch(_FLASH, "FLASH_ATTENTION_COMPATIBILITY_MATRIX", _with_our_gates, _ANY_DEVICE, optional=True),
+    Patch(_FLASH, "fa_peft_integration_check", _without_idle_cast, "fp32 needs no cast", ("target_dtype",)),
     Patch(_FLASH, "_lazy_imports", _loading_with_sinks, "sinks would be dropped", ("implementation",)),
     Patch(
         _MODELS,

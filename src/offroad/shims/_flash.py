@@ -11,7 +11,7 @@ from offroad.ops.attention.call import FP8
 from offroad.shims._common import check_out
 
 # The canonical op's arguments under upstream's names, for error messages.
-NAMES = "scale=softmax_scale chunk=attention_chunk seqlens_q=seqused_q seqlens_k=seqused_k"
+NAMES = "left=window_size scale=softmax_scale chunk=attention_chunk seqlens_q=seqused_q seqlens_k=seqused_k"
 CACHE_NAMES = (
     f"{NAMES} k=k_cache v=v_cache k_new=k v_new=v seqlens_k=cache_seqlens cache_rows=cache_batch_idx "
     "leftpad_k=cache_leftpad cu_seqlens_new=cu_seqlens_k_new rotary_offsets=rotary_seqlens"

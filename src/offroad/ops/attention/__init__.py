@@ -71,7 +71,9 @@ def attention(
         left, right = window
         left, right = int(left), 0 if causal else int(right)
     except (TypeError, ValueError):
-        Checks(Call(q, k, v)).fail(f"the window size must be two integers, (left, right), not {window!r}")
+        Checks(Call(q, k, v, names=f"left=window {_names}")).fail(
+            "{left} must be two integers, (left, right)"
+        )
     if isinstance(seqlens_k, int) and isinstance(q, Tensor):
         seqlens_k = _same_length(Call(q, k, v, cu_seqlens_q=cu_seqlens_q, names=_names), seqlens_k)
 

@@ -5,15 +5,14 @@ Sequences are padded to a common length one block at a time, so memory is linear
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from offroad.ops._checks import is_readable
 from offroad.ops._indexing import put_where, sequence_of_tokens, spread
-from offroad.ops._library import needing_gradients
+from offroad.ops._library import save_fields, saved_fields
+from offroad.ops._modes import in_transform, needing_gradients, plain_torch
 from offroad.ops.attention.call import FP8, LONGEST, Call
 from offroad.ops.attention.validate import Sequences, capacity, locate
 from offroad.ops.rotary.portable import rotate
@@ -35,40 +34,78 @@ class _Group(NamedTuple):
     dense: bool = False  # the whole batch, with every token in use: blocks are slices
 
 
+class _Block(NamedTuple):
+    group: _Group
+    tokens: range
+    rows: Tensor  # (sequences, tokens): where each goes in the flat output, whose last row takes padding
+
+
 def run(call: Call) -> tuple[Tensor, Tensor | None]:
     sequences = locate(call)
     if call.batch > 0 and call.k_new is not None and call.k.shape[0] > 0 and capacity(call) > 0:
         _append(call, sequences)
+    blocks = list(_blocks(call, sequences))
+    if needing_gradients(call) and not in_transform():
+        out, lse = _Recomputed.apply(blocks, *call)
+    else:
+        out, lse = _attend_blocks(call, blocks)
+    shape = call.q.shape[:-1]
+    out = out[:-1].view(*shape, out.shape[-1])
+    return out, lse[:-1].view(shape).mT.contiguous() if call.return_lse else None
 
+
+def _blocks(call: Call, sequences: Sequences) -> Iterator[_Block]:
     *rows, heads, _ = call.q.shape
-    spare = math.prod(rows)  # padding is written to one extra row
-    out = call.q.new_zeros((spare + 1, heads, call.v.shape[-1]), dtype=call.out_dtype)
-    lse = call.q.new_full((spare + 1, heads), -math.inf, dtype=torch.float32)
-    for group in _groups(call, sequences) if call.batch > 0 and spare > 0 else ():
+    budget = _SCORES_PER_BLOCK.get(call.q.device.type, _SCORES_PER_BLOCK_ELSEWHERE)
+    for group in _groups(call, sequences) if call.batch > 0 and call.q.shape[-3] > 0 else ():
         part = group.sequences
         start = part.q_start if call.q.dim() == 3 else part.number * call.q.shape[1]
-        budget = _SCORES_PER_BLOCK.get(call.q.device.type, _SCORES_PER_BLOCK_ELSEWHERE)
         size = budget // (len(start) * heads * max(1, min(group.keys, _KEY_BLOCK)))
         size = min(max(size, _QUERY_BLOCKS[0]), _QUERY_BLOCKS[1])
-        # Recomputing in backward keeps memory linear when the caller has left gradients on.
-        recompute = group.queries > size and needing_gradients(call) and not _in_transform()
         for first in range(0, group.queries, size):
             tokens = range(first, min(first + size, group.queries))
-            if recompute:
-                block = checkpoint(
-                    _attend, call, group, tokens, use_reentrant=False, preserve_rng_state=False
-                )
-            else:
-                block = _attend(call, group, tokens)
             token = _arange(tokens, start)
-            target = torch.where(token < part.q_len[:, None], start[:, None] + token, spare)
-            out[target], lse[target] = block[0].to(out.dtype), block[1]
-    lse_result = lse[:spare].view(*rows, heads).transpose(-1, -2).contiguous() if call.return_lse else None
-    return out[:spare].view(*rows, *out.shape[1:]), lse_result
+            used = token < part.q_len[:, None]
+            yield _Block(group, tokens, torch.where(used, start[:, None] + token, math.prod(rows)))
 
 
-def _in_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
+def _attend_blocks(call: Call, blocks: list[_Block]) -> tuple[Tensor, Tensor]:
+    shape = (math.prod(call.q.shape[:-2]) + 1, call.q.shape[-2])
+    out = call.q.new_zeros((*shape, call.v.shape[-1]), dtype=call.out_dtype)
+    lse = call.q.new_full(shape, -math.inf, dtype=torch.float32)
+    for group, tokens, rows in blocks:
+        block_out, lse[rows] = _attend(call, group, tokens)
+        out[rows] = block_out.to(out.dtype)
+    return out, lse
+
+
+class _Recomputed(torch.autograd.Function):
+    """Keeps no scores for backward, so memory stays linear when a caller has left gradients on."""
+
+    @staticmethod
+    def forward(ctx: Any, blocks: list[_Block], *fields: Any) -> tuple[Tensor, Tensor]:
+        ctx.blocks = blocks
+        save_fields(ctx, fields)
+        return _attend_blocks(Call(*fields), blocks)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> Any:
+        fields = saved_fields(ctx)
+        leaves = {
+            i: fields[i].detach().float().requires_grad_()
+            for i, needed in enumerate(ctx.needs_input_grad[1:])
+            if needed
+        }
+        call = Call._make(leaves.get(i, field) for i, field in enumerate(fields))
+        with torch.enable_grad(), plain_torch(out_grad.device.type):
+            for group, tokens, rows in ctx.blocks:
+                out, lse = _attend(call, group, tokens)
+                loss = (out * out_grad[rows]).sum() + (lse * lse_grad[rows]).sum()
+                if loss.requires_grad:
+                    loss.backward(inputs=list(leaves.values()))
+        grads = {i: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for i, leaf in leaves.items()}
+        return None, *(grads[i].to(field.dtype) if i in grads else None for i, field in enumerate(fields))
 
 
 def _arange(span: range, like: Tensor) -> Tensor:
@@ -80,7 +117,7 @@ def _groups(call: Call, sequences: Sequences) -> Iterator[_Group]:
     queries, keys = call.q.shape[-3], capacity(call) if call.k.shape[0] else 0
     if call.q.dim() == call.k.dim() == 4 and all(tensor is None for tensor in indexed):
         yield _Group(sequences, queries, keys, keys - queries, keys - queries, dense=True)
-    elif is_readable(call.q):
+    elif call.q.is_cpu:
         yield from _groups_by_length(sequences)
     else:
         queries = queries if call.max_seqlen_q is None else min(queries, call.max_seqlen_q)
@@ -251,7 +288,7 @@ def _attend(call: Call, group: _Group, tokens: range) -> tuple[Tensor, Tensor]:
     if call.v_descale is not None:
         by_kv_head = out.unflatten(1, (call.k.shape[-2], -1))
         out = (by_kv_head * spread(call.v_descale[part.number], by_kv_head)).flatten(1, 2)
-    if not is_readable(q):  # an out-of-range sequence could not raise; let it not pass for an answer
+    if not q.is_cpu:  # an out-of-range sequence could not raise; let it not pass for an answer
         out = torch.where(spread(part.valid, out), out, math.nan)
     return out.transpose(1, 2), lse.transpose(1, 2)
 

@@ -37,11 +37,11 @@ def _refuse_extras(score_mod: object, aux_tensors: object, ver: int) -> None:
         raise NotImplementedError(f"offroad stands in for ver=3 alone, not ver={ver}")
 
 
-def _without_keys(qv: Tensor | None, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Queries and keys of size 0, which leave the qv term alone in a score."""
+def _no_query(qv: Tensor | None, k: Tensor) -> Tensor:
+    """Zeros, which leave the qv term alone in a score."""
     if qv is None:
         raise InputError("only_qv was given without qv")
-    return qv[..., :0], v[..., :0]
+    return qv.new_zeros(*qv.shape[:-1], k.shape[-1])
 
 
 def flash_attn_with_kvcache(
@@ -84,12 +84,13 @@ def flash_attn_with_kvcache(
 ) -> Any:
     _refuse_extras(score_mod, aux_tensors, ver)
     if only_qv:
-        if k is not None and k_cache is not None or rotary_cos is not None or rotary_sin is not None:
-            raise NotImplementedError(
-                "with only_qv, offroad does not append k to k_cache or apply rotary_cos"
-            )
-        q, k_cache = _without_keys(qv, v_cache)
-        k = k if v is None else v[..., :0]
+        # The keys count for nothing in a score, but a cache of them is still kept up to date.
+        keeps_keys = k_cache is not None and (k is not None or rotary_cos is not None)
+        if not keeps_keys:
+            k_cache, k = v_cache[..., :0], k if k is None else k[..., :0]
+        q = _no_query(qv, k_cache)
+        if softmax_scale is None:
+            softmax_scale = v_cache.shape[-1] ** -0.5
     if out is not None:
         check_attention_out(out, q, v_cache)
     if cache_seqlens is None:
@@ -144,7 +145,8 @@ def flash_attn_varlen_func(
     if only_qv:
         if softmax_scale is None and q is not None and qv is not None:  # here upstream still counts q's size
             softmax_scale = (q.shape[-1] + qv.shape[-1]) ** -0.5
-        q, k = _without_keys(qv, v)
+        k = v[..., :0]
+        q = _no_query(qv, k)
     if out is not None:
         check_attention_out(out, q, v)
     result, lse = attention(

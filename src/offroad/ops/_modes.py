@@ -1,0 +1,35 @@
+"""The torch modes that portable code runs in."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from offroad import _state
+
+
+def in_transform() -> bool:
+    """Whether vmap, torch.func.grad or forward-mode autograd is active: these need plain torch code."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def needing_gradients(call: tuple[object, ...]) -> list[Tensor]:
+    if not torch.is_grad_enabled():
+        return []
+    return [value for value in call if isinstance(value, Tensor) and value.requires_grad]
+
+
+@contextmanager
+def plain_torch(device_type: str, written: tuple[Tensor, ...] = ()) -> Iterator[None]:
+    """Makes torch code behave as a kernel would, whatever modes the caller is in."""
+    with ExitStack() as stack:
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        if _state.forked and (threads := torch.get_num_threads()) > 1:
+            torch.set_num_threads(1)
+            stack.callback(torch.set_num_threads, threads)
+        if any(tensor.is_inference() for tensor in written):
+            stack.enter_context(torch.inference_mode())
+        yield

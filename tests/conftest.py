@@ -1,0 +1,67 @@
+import importlib.util
+import sys
+
+import pytest
+
+import offroad
+
+# These need the emulated device, and test_devices.py runs them in a process of their own.
+collect_ignore = ["npu"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--native-module", help="load this build of offroad._native, such as the sanitized one")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--native-module"):
+        spec = importlib.util.spec_from_file_location("offroad._native", path)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+
+
+def _native():
+    return importlib.import_module("offroad._native")  # a missing build fails the run; it does not skip
+
+
+def pytest_generate_tests(metafunc):
+    """`isa` runs a test on each instruction set of this CPU, and `backend` on those and on portable."""
+    isas = [pytest.param(name, marks=pytest.mark.kernel) for name in _native().supported_isas()]
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", [*isas, "portable"], indirect=True)
+    if "isa" in metafunc.fixturenames:
+        metafunc.parametrize("isa", isas, indirect=True)
+
+
+def _forced(name, monkeypatch):
+    backend = "portable" if name == "portable" else "native"
+    monkeypatch.setattr("offroad._state.backend", backend)
+    importlib.import_module("offroad.ops._extension")
+    before = _native().active_isa()
+    _native().use_isa(before if name == "portable" else name)
+    yield backend
+    _native().use_isa(before)
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    yield from _forced(request.param, monkeypatch)
+
+
+@pytest.fixture
+def isa(request, monkeypatch):
+    yield from _forced(request.param, monkeypatch)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """A function giving {(op, backend): count} since the test began."""
+    monkeypatch.setattr("offroad._state.calls", {})
+    return lambda: {(row["op"], row["backend"]): row["count"] for row in offroad.report()["calls"]}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    import torch
+
+    torch.manual_seed(0)

@@ -1,0 +1,10 @@
+import sys
+
+from support import processes
+
+
+def test_on_the_emulated_npu():
+    result = processes.run(
+        sys.executable, "-m", "pytest", "-q", "tests/npu/test_on_npu.py", cwd=processes.ROOT
+    )
+    assert " passed" in result.stdout
