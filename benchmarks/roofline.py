@@ -31,7 +31,7 @@ def _best_rate(work):
     """Units a second, with `work(thread)` running on as many threads as torch uses."""
     threads, rates = torch.get_num_threads(), []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(7):
+        for _ in range(15):
             start = time.perf_counter()
             rates.append(sum(pool.map(work, range(threads))) / (time.perf_counter() - start))
     return max(rates)

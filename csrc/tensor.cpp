@@ -1,5 +1,7 @@
 #include "tensor.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -97,6 +99,16 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
+// A large result is fresh from the system, and faulting it in 4 KiB at a time can cost more than filling it.
+void ask_for_huge_pages([[maybe_unused]] const Tensor& fresh) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(fresh.data), bytes = fresh.shape[0] * fresh.stride[0];
+  const uintptr_t first = round_up(start, kHuge), last = (start + bytes) / kHuge * kHuge;
+  if (bytes >= 2 * kHuge) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 }  // namespace
 
 bool Tensor::is(DType type, Shape expected) const {
@@ -152,6 +164,7 @@ Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, const Index*
   if (!is_plain(owner) || describe(owner, result) != Storage::readable || result.dtype != dtype ||
       !std::equal(shape, shape + rank, result.shape, result.shape + result.rank))
     throw std::runtime_error("torch did not return the plain CPU tensor that was asked for");
+  if (rank > 0) ask_for_huge_pages(result);
   return result;
 }
 

@@ -10,7 +10,8 @@ namespace offroad::OFFROAD_ISA {
 
 constexpr int kPanelVectors = 3, kPanelRows = kPanelVectors * kLanes;
 constexpr int kColumns = kRegisters / 4;  // kColumns x kPanelVectors sums stay in registers
-constexpr int kTileRows = 384, kPrefillKeys = 64;
+constexpr int kTileRows = kLanes == 16 ? 576 : 384;  // queries and sums fit L2, which is larger beside AVX-512
+constexpr int kPrefillKeys = 64;
 
 struct Panel {
   Lanes lanes[kPanelVectors];
@@ -36,6 +37,18 @@ struct PrefillScratch {
         angles(arena.take(2 * w.key)) {}
 };
 
+// The next block's keys and values, fetched a few at a time while this block is multiplied.
+struct Upcoming {
+  char *keys[kPrefillKeys], *values[kPrefillKeys];
+  Index count, fetched, key_offset, value_offset, key_bytes, value_bytes;
+
+  void fetch_one() {
+    if (fetched == count) return;
+    prefetch(keys[fetched] + key_offset, key_bytes);
+    prefetch(values[fetched++] + value_offset, value_bytes);
+  }
+};
+
 // sum[n] += a[n * a_column + t * a_step] * panel[t], over `steps` values of t.
 template <int V>
 INLINE void multiply(Vec (&sum)[kColumns][V], const float* a, Index a_column, Index a_step, const float* panel,
@@ -52,8 +65,9 @@ INLINE void multiply(Vec (&sum)[kColumns][V], const float* a, Index a_column, In
 
 template <int V>
 __attribute__((noinline)) static void score_panel(const float* keys, Index stride, Index count, const float* queries,
-                                                  Index depth, float* scores) {
+                                                  Index depth, float* scores, Upcoming& upcoming) {
   for (Index j = 0; j < count; j += kColumns) {
+    upcoming.fetch_one();
     Vec sum[kColumns][V] = {};
     multiply<V>(sum, keys + j * stride, stride, 1, queries, depth);
     UNROLL for (int n = 0; n < kColumns; ++n)
@@ -78,13 +92,14 @@ __attribute__((noinline)) static void weigh_panel(const float* values, Index str
 
 // Adds one staged block of keys to a panel of V vectors.
 template <int V>
-static void attend_block(const Problem& p, const Widths& w, const PrefillScratch& scratch, Panel& panel, Range block) {
+static void attend_block(const Problem& p, const Widths& w, const PrefillScratch& scratch, Panel& panel, Range block,
+                         Upcoming& upcoming) {
   const Range keys{greater(block.begin, panel.keys.begin), lesser(block.end, panel.keys.end)};
   if (length(keys) <= 0) return;
   // Scores come in whole groups of columns. Those outside `keys` are never read.
   const Index skipped = keys.begin - block.begin, aligned = skipped / kColumns * kColumns, count = length(keys);
   score_panel<V>(scratch.staged + aligned * w.staged, w.staged, skipped + count - aligned, panel.queries,
-                 p.qv.data ? w.key + p.dim_v : p.dim, scratch.scores + aligned * kPanelRows);
+                 p.qv.data ? w.key + p.dim_v : p.dim, scratch.scores + aligned * kPanelRows, upcoming);
   float* scores = scratch.scores + skipped * kPanelRows;
 
   const bool biased = has_bias(p);
@@ -115,6 +130,14 @@ static void attend_block(const Problem& p, const Widths& w, const PrefillScratch
   weigh_panel<V>(scratch.staged + skipped * w.staged + w.key, w.staged, count, scores, decay, p.dim_v, panel.sums);
 }
 
+// Fetches one of the task's rows of `x`, if it has that row.
+static void prefetch_row(const Problem& p, const Task& task, const Operand& x, Index number, Index bytes) {
+  if (number >= task.rows.end) return;
+  const Sequence& s = p.sequences[task.sequence];
+  const Row row(p, number);
+  prefetch(at(x, s.q_outer, s.q_start + row.token, task.heads.begin * p.group + row.member), bytes);
+}
+
 static void open_panel(const Problem& p, const Task& task, const Widths& w, const PrefillScratch& scratch, Index index) {
   const Sequence& s = p.sequences[task.sequence];
   const Index head = task.heads.begin, first = task.rows.begin + index * kPanelRows;
@@ -135,6 +158,7 @@ static void open_panel(const Problem& p, const Task& task, const Widths& w, cons
         fill_zero(query, w.query);
         continue;
       }
+      prefetch_row(p, task, p.q, first + (i + 1) * kLanes + lane, p.dim * size_of(p.dtype));
       load_query(p, w, s, head, row, factor, query, scratch.angles);
       panel.lanes[i].set(lane, p, task, row.token);
       panel.slope[i][lane] = slope_of(p, task.sequence, head, row);
@@ -147,13 +171,16 @@ static void open_panel(const Problem& p, const Task& task, const Widths& w, cons
 
 static void close_panel(const Problem& p, const Task& task, const Widths& w, const PrefillScratch& scratch, Index index) {
   const Panel& panel = scratch.panels[index];
-  Row row(p, task.rows.begin + index * kPanelRows);
+  const Index first = task.rows.begin + index * kPanelRows;
+  Row row(p, first);
   for (Index i = 0; i * kLanes < panel.rows; ++i) {
     for (Index d = 0; d < w.value; d += kLanes)
       transpose(panel.sums + d * kPanelRows + i * kLanes, kPanelRows, scratch.rows + d, w.staged);
-    for (int lane = 0; lane < lesser(kLanes, panel.rows - i * kLanes); ++lane, row.advance(p))
+    for (int lane = 0; lane < lesser(kLanes, panel.rows - i * kLanes); ++lane, row.advance(p)) {
+      prefetch_row(p, task, p.out, first + (i + 1) * kLanes + lane, p.dim_v * size_of(p.out_dtype));
       emit_row(p, task, task.heads.begin, row, scratch.rows + lane * w.staged, panel.maximum[i][lane],
                panel.total[i][lane]);
+    }
   }
 }
 
@@ -165,16 +192,23 @@ static void prefill(const Problem& p, const Task& task, char* memory) {
   const PrefillScratch scratch(arena, w, count);
 
   for (Index i = 0; i < count; ++i) open_panel(p, task, w, scratch, i);
+  Upcoming next;
+  next.key_offset = task.heads.begin * p.k.head, next.value_offset = task.heads.begin * p.v.head;
+  next.key_bytes = p.dim * size_of(p.dtype), next.value_bytes = p.dim_v * size_of(p.dtype);
   // Blocks start at fixed keys, so a row's rounding does not depend on how rows were tiled.
-  for (Index first = task.keys.begin, end; first < task.keys.end; first = end) {
-    end = lesser((first / kPrefillKeys + 1) * kPrefillKeys, task.keys.end);
-    char *keys[kPrefillKeys], *values[kPrefillKeys];
-    locate(p, s, s.k_start + first, end - first, keys, values);
-    stage(p, w, keys, values, end - first, task.heads.begin, scratch.staged);
+  const auto block_at = [&](Index first) {
+    const Range block{first, lesser((first / kPrefillKeys + 1) * kPrefillKeys, task.keys.end)};
+    next.count = greater(length(block), 0), next.fetched = 0;
+    locate(p, s, s.k_start + first, next.count, next.keys, next.values);
+    return block;
+  };
+  for (Range block = block_at(task.keys.begin), following; length(block) > 0; block = following) {
+    stage(p, w, next.keys, next.values, length(block), task.heads.begin, scratch.staged);
+    following = block_at(block.end);
     for (Panel* panel = scratch.panels; panel < scratch.panels + count; ++panel) {
-      if (panel->rows > 2 * kLanes) attend_block<3>(p, w, scratch, *panel, {first, end});
-      else if (panel->rows > kLanes) attend_block<2>(p, w, scratch, *panel, {first, end});
-      else attend_block<1>(p, w, scratch, *panel, {first, end});
+      if (panel->rows > 2 * kLanes) attend_block<3>(p, w, scratch, *panel, block, next);
+      else if (panel->rows > kLanes) attend_block<2>(p, w, scratch, *panel, block, next);
+      else attend_block<1>(p, w, scratch, *panel, block, next);
     }
   }
   for (Index i = 0; i < count; ++i) close_panel(p, task, w, scratch, i);

@@ -29,7 +29,9 @@ def test_installing_changes_nothing():
 
 
 def test_boot_is_light_and_idempotent():
-    listing = "import sys; print(*sys.modules)"
+    listing = (
+        "import sys, offroad; print(*sys.modules)"  # an editable install's finder has imports of its own
+    )
     added = set(hosted(listing).stdout.split()) - set(python(listing).stdout.split())
     assert {name for name in added if not name.startswith(("offroad", "importlib"))} <= {
         "__future__",
