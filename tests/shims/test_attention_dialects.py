@@ -156,3 +156,13 @@ def test_tuning_arguments_change_nothing():
         q, k, v, cache_seqlens=lengths, scheduler_metadata=plan, num_splits=4, pack_gqa=True, sm_margin=8
     )
     assert torch.equal(out, attention(q, k, v, seqlens_k=lengths)[0])
+
+
+@pytest.mark.parametrize("dialect", ["flash_attn_interface", "sgl_kernel.flash_attn"])
+def test_lengths_of_new_keys_without_new_keys(dialect):
+    """SGLang's attention back end makes this call, with the lengths of all the keys."""
+    q, (k, v) = torch.randn(9, 2, 8), torch.randn(2, 2, 8, 2, 8)
+    layout = {"page_table": ints(1, 0)[:, None], "cu_seqlens_q": EDGES, "max_seqlen_q": 5, "causal": True}
+    attend = resolve(f"{dialect}.flash_attn_with_kvcache")
+    got = attend(q, k, v, cache_seqlens=ints(6, 7), cu_seqlens_k_new=ints(0, 6, 13), **layout)
+    assert_close(got, attention(q, k, v, seqlens_k=ints(6, 7), **layout)[0])

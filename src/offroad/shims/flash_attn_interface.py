@@ -152,6 +152,8 @@ def flash_attn_with_kvcache(
 ) -> Any:
     if cache_seqlens is None:
         cache_seqlens = whole_cache(k_cache, k, page_table)
+    if k is None:  # SGLang passes it on calls that append nothing, where upstream does not read it
+        cu_seqlens_k_new = None
     out, lse = attention(
         q, k_cache, v_cache, scale=softmax_scale, causal=causal, window=window_size, chunk=attention_chunk,
         softcap=softcap, qv=qv, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
