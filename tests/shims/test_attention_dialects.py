@@ -166,3 +166,37 @@ def test_lengths_of_new_keys_without_new_keys(dialect):
     attend = resolve(f"{dialect}.flash_attn_with_kvcache")
     got = attend(q, k, v, cache_seqlens=ints(6, 7), cu_seqlens_k_new=ints(0, 6, 13), **layout)
     assert_close(got, attention(q, k, v, seqlens_k=ints(6, 7), **layout)[0])
+
+
+def private(name):
+    """Under the name that diffusers imports."""
+    function = resolve(f"flash_attn.flash_attn_interface._wrapped_flash_attn_{name}")
+    assert function is resolve(f"flash_attn.flash_attn_interface._flash_attn_{name}")
+    return function
+
+
+def test_private_backward_over_blocks_of_keys():
+    """As in ring attention, each block is given the output and LSE of all of them."""
+    q, k, v = (torch.randn(2, 6, heads, 8, requires_grad=True) for heads in (4, 2, 2))
+    options = (0.0, 0.3, False, -1, -1, 2.0, None, False)
+    out, lse, _, _ = private("forward")(q, k, v, *options)
+    dout = torch.randn_like(out)
+    want = torch.autograd.grad(out, (q, k, v), dout)
+    dq, (dk, dv) = torch.empty(2, *q.shape), torch.empty(2, *k.shape)
+    with torch.no_grad():
+        for i, keys in enumerate((slice(2), slice(2, 6))):
+            targets = dq[i], dk[:, keys], dv[:, keys]
+            private("backward")(dout, q, k[:, keys], v[:, keys], out, lse, *targets, *options)
+    assert_close((dq.sum(0), dk, dv), want)
+    with pytest.raises(ValueError, match="softmax_lse must have shape"):
+        private("backward")(dout, q, k, v, out, lse.mT, None, None, None, *options)
+
+
+@pytest.mark.parametrize("keys", [ints(0, 2, 9), ints(0, 0, 9), ints(0, 0, 0)])
+def test_private_varlen_backward_with_rows_that_see_no_key(keys):
+    qkv = [torch.randn(9, 2, 8, requires_grad=True) for _ in range(3)]
+    options = (EDGES, keys, 5, 9, 0.0, 0.3, True, 3, -1, 0.0, torch.rand(2), False)
+    out, lse, _, _ = private("varlen_forward")(*qkv, *options)
+    dout, got = torch.randn_like(out), torch.empty(3, 9, 2, 8).unbind()
+    private("varlen_backward")(dout, *qkv, out, lse, *got, *options)
+    assert_close(got, torch.autograd.grad(out, qkv, dout))

@@ -1,18 +1,26 @@
 """FlashAttention 2's functions. `deterministic`, `num_splits` and `zero_tensors` cannot change a result here."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from offroad.ops._checks import InputError
 from offroad.ops.attention import attention
-from offroad.shims._common import refuse
+from offroad.shims._common import check_out, overwrite, refuse
 from offroad.shims._flash import CACHE_NAMES, NAMES, fa2_lse, refuse_dropout, unpack, whole_cache
 
 __all__ = [
+    "_flash_attn_backward",
     "_flash_attn_forward",
+    "_flash_attn_varlen_backward",
     "_flash_attn_varlen_forward",
+    "_wrapped_flash_attn_backward",
+    "_wrapped_flash_attn_forward",
+    "_wrapped_flash_attn_varlen_backward",
+    "_wrapped_flash_attn_varlen_forward",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
@@ -21,7 +29,8 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-KERNELS = __all__
+# Upstream's `_wrapped` names are torch operators, which its own autograd functions call.
+KERNELS = [name for name in __all__ if not name.startswith("_wrapped")]
 
 _NAMES = f"{NAMES} page_table=block_table"
 _CACHE_NAMES = f"{CACHE_NAMES} page_table=block_table"
@@ -257,3 +266,109 @@ def _flash_attn_varlen_forward(
         max_seqlen_k=max_seqlen_k, page_table=block_table, leftpad_k=leftpad_k, seqlens_k=seqused_k,
     )  # fmt: skip
     return (*results, _unused_rng_state(q))
+
+
+def _differentiate(
+    dout: Tensor,
+    qkv: Sequence[Tensor],
+    out: Tensor,
+    softmax_lse: Tensor,
+    targets: Sequence[Tensor | None],
+    **options: Any,
+) -> Tensor:
+    """Write the gradients of q, k and v to `targets`, and return the sum of dout * out in each row.
+
+    In ring attention, `out` and `softmax_lse` cover more keys than these, so both must be used as given.
+    """
+    for name, target, like in zip(("dq", "dk", "dv"), targets, qkv, strict=True):
+        if target is not None:
+            check_out(name, target, like.shape, like.dtype, like.device)
+    leaves = [tensor.detach().float().requires_grad_() for tensor in qkv]
+    with torch.enable_grad():
+        part, lse = attention(*leaves, return_lse=True, _names=_NAMES, **options)
+        assert lse is not None
+        for name, given, like in (
+            ("dout", dout, part),
+            ("out", out, part),
+            ("softmax_lse", softmax_lse, lse),
+        ):
+            if given.shape != like.shape:
+                raise InputError(f"{name} must have shape {tuple(like.shape)}, not {tuple(given.shape)}")
+        dout = dout.detach().float()
+        row_sums = (dout * out.detach()).sum(-1).mT
+        # These keys' share of each row's softmax; a row with no key has none.
+        share = torch.exp(lse - softmax_lse.detach().masked_fill(softmax_lse == -math.inf, math.inf))
+        loss = (share * ((dout * part).sum(-1).mT - row_sums)).sum()
+    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    for target, gradient in zip(targets, gradients, strict=True):
+        if target is not None:
+            overwrite(target, gradient)
+    return row_sums
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> Tensor:
+    refuse_dropout(dropout_p)
+    return _differentiate(
+        dout, (q, k, v), out, softmax_lse, (dq, dk, dv), scale=softmax_scale, causal=causal,
+        window=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+    )  # fmt: skip
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> Tensor:
+    refuse_dropout(dropout_p)
+    return _differentiate(
+        dout, (q, k, v), out, softmax_lse, (dq, dk, dv), scale=softmax_scale, causal=causal,
+        window=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+    )  # fmt: skip
+
+
+# diffusers imports these, unguarded, as soon as it finds flash_attn.
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
