@@ -130,6 +130,12 @@ def test_an_encoder_with_right_padding():
     torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
 
 
+def test_attention_with_no_linear_layer():
+    model, ids = tiny("gpt2", "flash_attention_2"), torch.randint(1, 64, (2, 9))
+    got, want = both(model, "flash_attention_2", lambda: model(ids).logits)
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
+
+
 def test_a_model_without_flash_attention_still_refuses():
     with pytest.raises(ValueError, match="does not support Flash Attention"):
         tiny("bloom", "flash_attention_2")

@@ -22,6 +22,7 @@ STAND_INS = {module for _, modules in DISTRIBUTIONS.values() for module in modul
 PATCHED = {
     "transformers.utils.import_utils": "offroad.patches.transformers",
     "transformers.modeling_flash_attention_utils": "offroad.patches.transformers",
+    "transformers.integrations.flash_attention": "offroad.patches.transformers",
     "transformers.modeling_utils": "offroad.patches.transformers",
 }
 

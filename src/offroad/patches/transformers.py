@@ -124,6 +124,19 @@ def _without_idle_cast(original: Function) -> Function:
     return cast
 
 
+def _without_needing_linear(original: Function) -> Function:
+    """In fp32 it asks the first Linear layer for its dtype, and GPT-2's attention has none."""
+
+    @functools.wraps(original)
+    def target_dtype(query: Any, module: Any) -> Any:
+        try:
+            return original(query, module)
+        except StopIteration:
+            return None
+
+    return target_dtype
+
+
 _GATES = "transformers.utils.import_utils"
 _FLASH = "transformers.modeling_flash_attention_utils"
 _MODELS = "transformers.modeling_utils"
@@ -148,6 +161,14 @@ PATCHES = [
     ),
     Patch(_FLASH, "FLASH_ATTENTION_COMPATIBILITY_MATRIX", _with_our_gates, _ANY_DEVICE, optional=True),
     Patch(_FLASH, "fa_peft_integration_check", _without_idle_cast, "fp32 needs no cast", ("target_dtype",)),
+    Patch(
+        "transformers.integrations.flash_attention",
+        "get_target_dtype",
+        _without_needing_linear,
+        "fp32 needs no Linear layer",
+        ("query", "module"),
+        optional=True,
+    ),
     Patch(_FLASH, "_lazy_imports", _loading_with_sinks, "sinks would be dropped", ("implementation",)),
     Patch(
         _MODELS,
