@@ -136,6 +136,14 @@ def test_attention_with_no_linear_layer():
     torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("implementation", ["sdpa", "flash_attention_2"])
+def test_continuous_batching_keeps_the_attention_asked_for(implementation):
+    """PhiMoE's FlashAttention path drops its window, so a switch would change the tokens."""
+    model = tiny("phimoe", implementation, sliding_window=4, num_local_experts=2).bfloat16()
+    model.init_continuous_batching(transformers.GenerationConfig(eos_token_id=1))
+    assert model.config._attn_implementation == implementation
+
+
 def test_a_model_without_flash_attention_still_refuses():
     with pytest.raises(ValueError, match="does not support Flash Attention"):
         tiny("bloom", "flash_attention_2")

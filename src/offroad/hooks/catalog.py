@@ -23,6 +23,7 @@ PATCHED = {
     "transformers.utils.import_utils": "offroad.patches.transformers",
     "transformers.modeling_flash_attention_utils": "offroad.patches.transformers",
     "transformers.integrations.flash_attention": "offroad.patches.transformers",
+    "transformers.generation.continuous_batching.continuous_api": "offroad.patches.transformers",
     "transformers.modeling_utils": "offroad.patches.transformers",
 }
 

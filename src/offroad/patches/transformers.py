@@ -137,6 +137,18 @@ def _without_needing_linear(original: Function) -> Function:
     return target_dtype
 
 
+def _without_switch_to_flash(original: Function) -> Function:
+    """Some models give other answers with FlashAttention, so one that did not ask for it must not get it."""
+
+    @functools.wraps(original)
+    def switch(manager: Any, model: Any, auto_switch_to_flash: bool = True) -> Any:
+        import torch
+
+        return original(manager, model, auto_switch_to_flash and torch.cuda.is_available())
+
+    return switch
+
+
 _GATES = "transformers.utils.import_utils"
 _FLASH = "transformers.modeling_flash_attention_utils"
 _MODELS = "transformers.modeling_utils"
@@ -176,6 +188,14 @@ PATCHES = [
         _without_hub_redirect,
         "sinks need no Hub kernel",
         ("attn_implementation",),
+    ),
+    Patch(
+        "transformers.generation.continuous_batching.continuous_api",
+        "ContinuousBatchingManager.switch_to_cb_friendly_attn",
+        _without_switch_to_flash,
+        "a model keeps the attention that it asked for",
+        ("model", "auto_switch_to_flash"),
+        optional=True,
     ),
     # transformers 5 has the first of these checks, and 4 the other two.
     Patch(
