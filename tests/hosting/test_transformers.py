@@ -7,6 +7,7 @@ from support.processes import OFFROAD, ROOT, hosted, run, write
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import offroad
+from offroad.patches.transformers import PATCHES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLASH = ["flash_attention_2", "flash_attention_3"]
@@ -142,6 +143,18 @@ def test_continuous_batching_keeps_the_attention_asked_for(implementation):
     model = tiny("phimoe", implementation, sliding_window=4, num_local_experts=2).bfloat16()
     model.init_continuous_batching(transformers.GenerationConfig(eos_token_id=1))
     assert model.config._attn_implementation == implementation
+
+
+def test_flash_attention_does_not_become_a_default_in_transformers_4():
+    (patch,) = [patch for patch in PATCHES if patch.attribute.endswith("._flash_attn_2_can_dispatch")]
+
+    class Model:
+        _supports_flash_attn = True
+        can_dispatch = patch.replace(lambda self, is_init_check=False: False)
+
+    assert Model().can_dispatch(True) and Model().can_dispatch(False)  # a request by name
+    with pytest.raises(ImportError):  # ModernBERT's look for a default, which catches this
+        Model().can_dispatch()
 
 
 def test_a_model_without_flash_attention_still_refuses():

@@ -69,6 +69,9 @@ def _without_device_check(fixed_version: int | None, original: Function) -> Func
     def can_dispatch(model: Any, *args: Any, **kwargs: Any) -> Any:
         import torch
 
+        # ModernBERT asks with no arguments, to choose a default that then computes fp32 in bf16.
+        if not (args or kwargs or torch.cuda.is_available()):
+            raise ImportError("offroad serves FlashAttention only to a model that asks for it")
         version = fixed_version or signature.bind(model, *args, **kwargs).arguments["flash_attn_version"]
         available = _has_fa2() if version == 2 else version == 3
         supported = model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)
