@@ -206,14 +206,20 @@ static inline void fill_zero(float* row, Index count) {
   for (Index i = 0; i < count; i += kLanes) store(row + i, Vec{});
 }
 
+static inline float load_item(DType dtype, const char* item) {
+  if (dtype == DType::f32) return read<float>(item);
+  if (dtype == DType::bf16) {
+    const uint32_t bits = uint32_t(read<uint16_t>(item)) << 16;
+    return read<float>(&bits);
+  }
+  float value[kLanes];
+  load_row(dtype, item, 0, 1, value);
+  return value[0];
+}
+
 // One entry of a table, or `absent` if there is no table.
 static inline float entry(const Matrix& table, Index row, Index column, float absent) {
-  if (!table.data) return absent;
-  const char* item = table.data + row * table.row + column * table.column;
-  if (table.dtype == DType::f32) return read<float>(item);
-  float value[kLanes];
-  load_row(table.dtype, item, 0, 1, value);
-  return value[0];
+  return table.data ? load_item(table.dtype, table.data + row * table.row + column * table.column) : absent;
 }
 
 INLINE void prefetch(const char* from, Index bytes) {

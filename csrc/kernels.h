@@ -2,11 +2,17 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "conv1d/problem.h"
+#include "delta_rule/problem.h"
+#include "norm/problem.h"
 
 namespace offroad {
 
 struct Kernels {
   const attention::Kernels& attention;
+  const conv1d::Kernels& conv1d;
+  const delta_rule::Kernels& delta_rule;
+  const norm::Kernels& norm;
 };
 
 }  // namespace offroad

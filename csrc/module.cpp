@@ -9,6 +9,12 @@
 namespace offroad {
 
 namespace attention { nb::object call(Fields fields, int threads); }
+namespace conv1d { nb::object call(Fields fields, int threads); }
+namespace delta_rule {
+nb::object call(Fields fields, int threads);
+nb::object prepare(Fields fields, int threads);
+}  // namespace delta_rule
+namespace norm { nb::object call(Fields fields, int threads); }
 
 namespace {
 
@@ -32,6 +38,10 @@ NB_MODULE(_native, module) {
   module.def("use_isa", use_isa);
   module.def("declines", declines);
   module.def("attention", run<attention::call>);
+  module.def("conv1d", run<conv1d::call>);
+  module.def("delta_rule", run<delta_rule::call>);
+  module.def("delta_rule_prepare", run<delta_rule::prepare>);
+  module.def("norm", run<norm::call>);
 }
 
 }  // namespace offroad

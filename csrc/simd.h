@@ -178,6 +178,18 @@ INLINE Vec tanh(Vec x) {
   return select(size < 0.35f, x + x * square * series, far);
 }
 
+INLINE Vec sigmoid(Vec x) {
+  const Vec e = exp2(abs(x) * -kLog2e);
+  return select(x >= 0.0f, splat(1.0f), e) / (1.0f + e);
+}
+
+// Both rows are padded with zeros to a whole vector.
+INLINE float dot(const float* a, const float* b, Index count) {
+  Vec sum{};
+  for (Index i = 0; i < count; i += kLanes) sum += load(a + i) * load(b + i);
+  return fold_sum(sum)[0];
+}
+
 // Hands out aligned pieces of a thread's scratch memory. With a null base it only measures.
 struct Arena {
   char* base;

@@ -145,7 +145,15 @@ Matrix Tensor::matrix() const {
 
 Operand Tensor::operand() const {
   if (!*this) return {};
-  return {data, rank == 4 ? stride[0] : 0, stride[rank - 3], stride[rank - 2], stride[rank - 1]};
+  return {data, rank == 4 ? stride[0] : 0, stride[rank - 3], stride[rank - 2], stride[rank - 1], dtype};
+}
+
+void Tensor::clear() const { std::memset(data, 0, shape[0] * stride[0]); }
+
+Range span(const Tensor& cu_seqlens, Index b, Index total) {
+  const Range range{cu_seqlens.integer(b), cu_seqlens.integer(b + 1)};
+  require(0 <= range.begin && range.begin <= range.end && range.end <= total);
+  return range;
 }
 
 Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, const Index* shape, int rank) {
@@ -177,6 +185,20 @@ bool Fields::skip_none() {
   if (next().is_none()) return true;
   --position_;
   return false;
+}
+
+Index Fields::integer() {
+  int overflow = 0;
+  const Index value = PyLong_AsLongLongAndOverflow(next().ptr(), &overflow);
+  if (value == -1 && PyErr_Occurred()) throw nb::python_error();
+  return overflow == 0 ? value : overflow > 0 ? INT64_MAX : INT64_MIN;
+}
+
+DType Fields::dtype() {
+  const nb::handle object = next();
+  for (const TypeRow& type : types)
+    if (object.is(type.object)) return type.dtype;
+  return DType::other;
 }
 
 Tensor Fields::tensor() {

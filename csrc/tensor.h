@@ -32,8 +32,11 @@ struct Tensor {
   explicit operator bool() const { return object.is_valid(); }
   bool is(DType type, Shape expected) const;
   bool absent_or(DType type, Shape expected) const { return !*this || is(type, expected); }
-  bool is_float() const { return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16; }
+  bool is_float() const { return offroad::is_float(dtype); }
   bool is_integer() const { return dtype == DType::i32 || dtype == DType::i64; }
+  bool is_floats(Shape expected) const { return is_float() && is(dtype, expected); }
+  bool absent_or_floats(Shape expected) const { return !*this || is_floats(expected); }
+  bool absent_or_integers(Shape expected) const { return !*this || (is_integer() && is(dtype, expected)); }
   bool is_contiguous() const;
   bool is_expanded() const;  // several items at one address, so unfit to be written
   Index size(int from_end) const { return shape[rank + from_end]; }
@@ -41,7 +44,11 @@ struct Tensor {
   Index integer(Index i, Index j = 0) const;  // an entry of a 1-D or 2-D integer or bool tensor
   Matrix matrix() const;                      // a 1-D tensor is one row, repeated
   Operand operand() const;                    // from 3 or 4 dimensions
+  void clear() const;                         // zeroes a contiguous tensor
 };
+
+// Sequence b of cumulative lengths over `total` tokens, checked.
+Range span(const Tensor& cu_seqlens, Index b, Index total);
 
 // A new contiguous CPU tensor, which `owner` keeps alive.
 Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, const Index* shape, int rank);
@@ -54,9 +61,10 @@ class Fields {
  public:
   explicit Fields(nb::tuple call) : call_(call) {}
   Tensor tensor();
-  Index integer() { return nb::cast<Index>(next()); }
+  Index integer();  // saturates, since callers write "no limit" as any huge number
   bool flag() { return nb::cast<bool>(next()); }
   double real() { return nb::cast<double>(next()); }
+  DType dtype();
   bool skip_none();  // true, and moves on, if the next field is None
 
  private:

@@ -20,6 +20,8 @@ static constexpr Index size_of(DType type) {
   }
 }
 
+static constexpr bool is_float(DType type) { return type == DType::f32 || type == DType::bf16 || type == DType::f16; }
+
 // A 2-D table with byte strides; `data` is null when the argument is absent.
 struct Matrix {
   char* data;
@@ -31,7 +33,14 @@ struct Matrix {
 struct Operand {
   char* data;
   Index outer, token, head, item;
+  DType dtype;
 };
+
+struct Range {
+  Index begin, end;
+};
+
+static constexpr Index length(Range range) { return range.end - range.begin; }
 
 static constexpr char* at(const Operand& x, Index outer, Index token, Index head) {
   return x.data + outer * x.outer + token * x.token + head * x.head;

@@ -1,7 +1,7 @@
 import pytest
 from support import golden
 
-CASES = {"attention": 43}
+CASES = {"attention": 43, "recurrent": 52}
 
 
 @pytest.mark.parametrize(("family", "count"), CASES.items())

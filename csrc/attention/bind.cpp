@@ -85,12 +85,6 @@ Index check_shapes(const Call& c) {
   return batch;
 }
 
-Range span(const Tensor& cu_seqlens, Index b, Index total) {
-  const Range range{cu_seqlens.integer(b), cu_seqlens.integer(b + 1)};
-  require(0 <= range.begin && range.begin <= range.end && range.end <= total);
-  return range;
-}
-
 Index within(const Tensor& values, Index b, Index most, Index absent) {
   const Index value = values ? values.integer(b) : absent;
   require(0 <= value && value <= most);
@@ -193,7 +187,8 @@ nb::object call(Fields fields, int threads) {
   if (has_unused_rows) std::memset(p.out.data, 0, (packed ? tokens * p.out.token : batch * p.out.outer));
   if (c.return_lse) {
     const Tensor view = allocate(lse, c.q, DType::f32, lse_shape + packed, 3 - packed);
-    p.lse = {view.data, packed ? 0 : view.stride[0], view.stride[view.rank - 1], view.stride[view.rank - 2], 0};
+    p.lse = {view.data, packed ? 0 : view.stride[0], view.stride[view.rank - 1], view.stride[view.rank - 2], 0,
+             DType::f32};
     if (has_unused_rows) std::fill_n(reinterpret_cast<float*>(view.data), (packed ? 1 : batch) * heads * tokens, -INFINITY);
   }
 

@@ -25,12 +25,6 @@ struct Problem {
   Index batch;
 };
 
-struct Range {
-  Index begin, end;
-};
-
-static constexpr Index length(Range range) { return range.end - range.begin; }
-
 // A KV head serves `group` query heads. Its rows are numbered token * group + member.
 struct Task {
   Index sequence;

@@ -4,6 +4,9 @@ import os
 
 BACKENDS = ("native", "portable")
 
+# Whether offroad is installed in this process, for patched code that outlives `uninstall`.
+active = False
+
 # The back end that the user forced, if any.
 backend: str | None = None
 

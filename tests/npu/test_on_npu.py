@@ -46,7 +46,7 @@ def test_only_the_310p_refuses_bf16(chip):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", ops.__all__)
+@pytest.mark.parametrize("name", ops._CHECKED)
 def test_matches_the_reference(name, chip, mode):
     op, cases, _ = parts(name)
     ran = 0

@@ -42,16 +42,16 @@ def _gradients(run, call):
     )
     call = copied(call, "cpu")
     leaves = [x.requires_grad_() for x in call if isinstance(x, torch.Tensor) and x.is_floating_point()]
-    results = [x for x in run(call) if x is not None and x.requires_grad]
+    results = [x for x in run(call) if x is not None]
     generator = torch.Generator().manual_seed(0)
     loss = sum((x.nan_to_num(0, 0, 0) * torch.randn(x.shape, generator=generator)).sum() for x in results)
-    if not results:
+    if not loss.requires_grad:
         return [torch.zeros_like(x) for x in leaves]
     return torch.autograd.grad(loss, leaves, materialize_grads=True)
 
 
 @pytest.mark.parametrize("traced", [False, True])
-@pytest.mark.parametrize("name", ops.__all__)
+@pytest.mark.parametrize("name", ops._CHECKED)
 def test_gradients_match_the_reference(name, traced):
     op, cases, reference = parts(name)
     stateless = [call for seed in range(60) if not op.written(call := cases.sample(seed, torch.float32))]
@@ -121,7 +121,7 @@ def test_cache_made_in_inference_mode(backend):
     assert torch.equal(inputs[2][1, 7], inputs[1][1, 0])
 
 
-@pytest.mark.parametrize("name", ops.__all__)
+@pytest.mark.parametrize("name", ops._CHECKED)
 def test_every_op_compiles_whole(name):
     op, cases, _ = parts(name)
 

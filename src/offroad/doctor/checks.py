@@ -29,7 +29,7 @@ def choices(device: str) -> Iterator[dict[str, str]]:
 
 
 def self_checks(device: str) -> Iterator[dict[str, str]]:
-    for name in ops.__all__:
+    for name in ops._CHECKED:
         op, cases, _ = _parts(name)
         backends = {"portable": op.run_portable}
         if (

@@ -11,7 +11,7 @@ _IMPORT = "import importlib, sys; print(getattr(importlib.import_module(sys.argv
 
 
 def states() -> list[dict[str, str]]:
-    modules = [modules[0] for _, modules in catalog.DISTRIBUTIONS.values()]
+    modules = dict.fromkeys(modules[0] for _, modules in catalog.DISTRIBUTIONS.values())
     return [
         dict(zip(("package", "state", "detail"), (module, *_state(module)), strict=True))
         for module in modules

@@ -15,18 +15,27 @@ if TYPE_CHECKING:
 
 # Children inherit these, and offroad.pth reads the first.
 ACTIVE, BACKEND, REPORT = "OFFROAD_ACTIVE", "OFFROAD_BACKEND", "OFFROAD_REPORT"
+INHERITED = (ACTIVE, BACKEND, REPORT)
 
 
 def from_environment() -> None:
     """Activate as the environment says. Python may run offroad.pth twice."""
     backend = os.environ.get(BACKEND) or None
     _check_backend(backend)
-    _state.backend = backend
+    _state.active, _state.backend = True, backend
     if owner := os.environ.get(REPORT):
         from offroad.hooks import reporting
 
         reporting.print_at_exit(owner)
     finder.start()
+
+
+def vllm_plugin() -> None:
+    """vLLM calls this in each of its processes. A Ray worker gets our variables only after it has started."""
+    asked = os.environ.get(ACTIVE) == "1" or "offroad" in os.environ.get("VLLM_PLUGINS", "").split(",")
+    if asked and not finder.is_started():
+        from_environment()
+        finder.catch_up()
 
 
 def _check_backend(backend: object) -> None:
@@ -79,8 +88,8 @@ def install(options: Mapping[str, Any]) -> None:
 def uninstall() -> None:
     finder.stop()
     _cancel_report()
-    _state.backend = None
-    for variable in (ACTIVE, BACKEND, REPORT):
+    _state.active, _state.backend = False, None
+    for variable in INHERITED:
         os.environ.pop(variable, None)
 
 

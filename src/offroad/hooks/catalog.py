@@ -15,32 +15,63 @@ DISTRIBUTIONS = {
     "flash-attn": ("2.8.3", ("flash_attn",)),
     "flash-attn-3": ("3.0.0", ("flash_attn_interface", "flash_attn_3")),
     "sglang-kernel": ("0.4.10", ("sgl_kernel",)),
+    "causal-conv1d": ("1.7.0", ("causal_conv1d",)),
+    "fla-core": ("0.6.0", ("fla",)),
+    "flash-linear-attention": ("0.6.0", ("fla",)),
 }
 STAND_INS = {module for _, modules in DISTRIBUTIONS.values() for module in modules}
 
-# Module: the offroad module whose PATCHES apply to it once it has loaded.
+VLLM_CONV = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
+VLLM_FLA = ("vllm.third_party.flash_linear_attention.ops", "vllm.model_executor.layers.fla.ops")  # new, old
+VLLM_FLA_KERNELS = {
+    "chunk": ("chunk_gated_delta_rule",),
+    "fused_recurrent": ("fused_recurrent_gated_delta_rule", "fused_recurrent_gated_delta_rule_packed_decode"),
+    "fused_sigmoid_gating": ("fused_sigmoid_gating_delta_rule_update",),
+    "fused_gdn_prefill_post_conv": ("fused_post_conv_prep",),
+    "l2norm": ("l2norm_fwd",),
+    "layernorm_guard": ("LayerNormFn", "layernorm_fn", "rmsnorm_fn"),
+    "kda": ("rms_norm_gated",),
+}
+VLLM_ASCEND_310P = "vllm_ascend._310p.ops.causal_conv1d"
+VLLM_ASCEND_NORMS = ("vllm_ascend.ops.layernorm", "vllm_ascend.ops.triton.fla.layernorm_guard")
+VLLM_ASCEND_PATCH = "vllm_ascend.patch.worker.patch_triton"
+_VLLM = (
+    *("vllm.triton_utils", "vllm.ray.ray_env", VLLM_CONV),
+    *(f"{package}.{module}" for package in VLLM_FLA for module in VLLM_FLA_KERNELS),
+    *(VLLM_ASCEND_310P, *VLLM_ASCEND_NORMS, VLLM_ASCEND_PATCH),
+)
+
+# Module: the offroad module whose `rows` apply once it has loaded.
 PATCHED = {
     "transformers.utils.import_utils": "offroad.patches.transformers",
     "transformers.modeling_flash_attention_utils": "offroad.patches.transformers",
     "transformers.integrations.flash_attention": "offroad.patches.transformers",
     "transformers.generation.continuous_batching.continuous_api": "offroad.patches.transformers",
     "transformers.modeling_utils": "offroad.patches.transformers",
+    "transformers.integrations.hub_kernels": "offroad.patches.transformers_hybrid",
+    **dict.fromkeys(_VLLM, "offroad.patches.vllm"),
 }
 
 SHIMS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "shims")
 
 
+def _current_name(name: str) -> str:
+    new, old = VLLM_FLA
+    return new + name.removeprefix(old) if name == old or name.startswith(f"{old}.") else name
+
+
 def shim_file(name: str) -> str | None:
     """The source of the shim for an upstream module name, if there is one."""
-    parts = name.split(".")
-    if not all(part.isidentifier() and not part.startswith("_") for part in parts):
+    parts = _current_name(name).split(".")
+    # A file with a leading underscore is a helper of ours, but a folder may be upstream's.
+    if not all(part.isidentifier() for part in parts) or parts[-1].startswith("_"):
         return None
     stem = os.path.join(SHIMS, *parts)
     return next(filter(os.path.isfile, (os.path.join(stem, "__init__.py"), f"{stem}.py")), None)
 
 
 def shim(name: str) -> ModuleType:
-    return import_module(f"offroad.shims.{name}")
+    return import_module(f"offroad.shims.{_current_name(name)}")
 
 
 def resolve(name: str) -> Any:

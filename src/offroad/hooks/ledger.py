@@ -15,6 +15,7 @@ class Patch(NamedTuple):
     reason: str
     parameters: tuple[str, ...] = ()  # that the original must still have
     optional: bool = False  # True if only some versions have the target
+    adds: bool = False  # True if `replace` is given None for a target that is missing
 
     @property
     def target(self) -> str:
@@ -25,6 +26,10 @@ class Drift(Exception):
     """Raised by `Patch.replace` when the original is not what the patch was written for."""
 
 
+class Skip(Exception):
+    """Raised by `Patch.replace` when the original needs no patch here."""
+
+
 class Entry(NamedTuple):
     status: str  # applied, skipped or drifted
     reason: str
@@ -33,8 +38,8 @@ class Entry(NamedTuple):
 
 entries: dict[str, Entry] = {}
 
-# By id, and held so that the ids stay unique. A package's re-export must not be patched twice.
-_replacements: dict[int, object] = {}
+# A package's re-export must not be patched twice.
+_replacements: list[object] = []
 
 
 def record(target: str, status: str, reason: str, undo: Callable[[], None] | None = None) -> None:
@@ -55,38 +60,47 @@ def apply(patch: Patch, module: ModuleType, rebind: bool) -> None:
     for step in path:
         owner = getattr(owner, step, None)
     original = getattr(owner, name, None)
-    if original is None:
+    if original is None and (owner is None or not patch.adds):
         return record(
             patch.target, "skipped" if patch.optional else "drifted", "this version does not have it"
         )
-    if id(original) in _replacements:
+    if any(original is replacement for replacement in _replacements):
         return
     try:
         if missing := [name for name in patch.parameters if name not in signature_of(original).parameters]:
             raise Drift(f"it has no parameter {missing[0]}")
         replacement = patch.replace(original)
-    except Drift as drift:
-        return record(patch.target, "drifted", str(drift))
+    except (Drift, Skip) as why:
+        return record(patch.target, "drifted" if isinstance(why, Drift) else "skipped", str(why))
+    earlier = entries.get(patch.target)  # if another project has since replaced our replacement
 
     def undo() -> None:
-        if getattr(owner, name, None) is replacement:
-            setattr(owner, name, original)
-        _rebind(replacement, original)
-        del _replacements[id(replacement)]
+        _replacements.remove(replacement)
+        if original is None:
+            delattr(owner, name)
+        else:
+            if getattr(owner, name, None) is replacement:
+                setattr(owner, name, original)
+            if replacement not in _replacements:
+                _rebind(replacement, original)
+        if earlier is not None and earlier.undo is not None:
+            earlier.undo()
 
-    _replacements[id(replacement)] = replacement
+    _replacements.append(replacement)
     setattr(owner, name, replacement)
-    if rebind:
-        _rebind(original, replacement)
+    if rebind and original is not None:
+        # A function bound here under another name has callers of its own, with its own signature.
+        own_name = getattr(original, "__name__", name)
+        _rebind(original, replacement, but="" if own_name == name else own_name)
     record(patch.target, "applied", patch.reason, undo)
 
 
-def _rebind(old: object, new: object) -> None:
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
+def _rebind(old: object, new: object, but: str = "") -> None:
+    for module_name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and not is_within(module_name, "offroad"):
             # Not vars(): a lazy module would take that as its cue to load.
             namespace = ModuleType.__getattribute__(module, "__dict__")
-            for name in [name for name, value in list(namespace.items()) if value is old]:
+            for name in [name for name, value in list(namespace.items()) if value is old and name != but]:
                 namespace[name] = new
 
 

@@ -34,12 +34,9 @@ def is_stand_in(name: str) -> bool:
 
 
 def patch(module: ModuleType, name: str, late: bool = False) -> None:
-    if name in catalog.PATCHED:
-        rows = [row for row in import_module(catalog.PATCHED[name]).PATCHES if row.module == name]
-    else:
-        rows = vendor.patches(module, name)
-    for row in rows:
-        ledger.apply(row, module, rebind=late)
+    source = catalog.PATCHED.get(name)
+    for row in import_module(source).rows(name) if source else vendor.patches(module, name):
+        ledger.apply(row, module if row.module == name else sys.modules[row.module], rebind=late)
 
 
 def _stand_in_spec(name: str, why: str | None, more_folders: Iterable[str] = ()) -> ModuleSpec:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -16,14 +17,17 @@ _VENDOR_DEVICES = ("cuda", "mlu", "musa", "xpu")
 def patches(module: ModuleType, name: str) -> list[Patch]:
     shim = catalog.shim(name)
     reason = "the real kernel on its own devices, offroad's elsewhere"
+    older = getattr(shim, "OLDER_KEYWORDS", ())
     return [
-        Patch(name, kernel, functools.partial(_route, getattr(shim, kernel)), reason)
+        Patch(name, kernel, functools.partial(_route, attrgetter(kernel)(shim), older), reason)
         for kernel in getattr(shim, "KERNELS", ())
-        if hasattr(module, kernel)
+        if hasattr(module, kernel.partition(".")[0])
     ]
 
 
-def _route(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+def _route(
+    ours: Callable[..., Any], older_keywords: tuple[str, ...], original: Callable[..., Any]
+) -> Callable[..., Any]:
     import torch
 
     try:
@@ -31,7 +35,7 @@ def _route(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[.
     except (TypeError, ValueError):  # a compiled function
         signature = signature_of(ours)
     named = [p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if unknown := [p.name for p in named if p.name not in signature_of(ours).parameters]:
+    if unknown := [p.name for p in named if p.name not in (*signature_of(ours).parameters, *older_keywords)]:
         raise Drift(f"this version has a parameter that offroad does not know, {unknown[0]}")
     # Versions differ in their order of arguments, so ours takes them by the original's names.
     order = [p.name for p in named if p.kind != p.KEYWORD_ONLY]

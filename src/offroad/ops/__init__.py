@@ -6,7 +6,10 @@ from offroad.ops.attention import attention
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["attention", "rotary"]
+__all__ = ["attention", "conv1d", "delta_rule", "norm", "rotary"]
+
+# The packages that hold an `_op`, a `reference` and `cases`.
+_CHECKED = [*__all__, "delta_rule.prepare"]
 
 
 def __getattr__(name: str) -> ModuleType:

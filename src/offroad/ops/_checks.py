@@ -72,13 +72,22 @@ class Checks:
 
     def needs(self, field: str, *others: str) -> None:
         for other in others:
-            if getattr(self.call, field) is not None and getattr(self.call, other) is None:
+            value = getattr(self.call, field)
+            if value is not None and value is not False and getattr(self.call, other) is None:
                 self.fail(f"{{{field}}} was given without {{{other}}}")
 
     def writable(self, field: str) -> None:
         value = getattr(self.call, field)
         if value is not None and is_expanded(value):
             self.fail(f"{{{field}}} is written in place, so it cannot be an expanded view")
+
+    def at_most_one(self, *fields: str) -> None:
+        values = [getattr(self.call, field) for field in fields]
+        given = [
+            f for f, value in zip(fields, values, strict=True) if value is not None and value is not False
+        ]
+        if len(given) > 1:
+            self.fail(f"{{{given[0]}}} cannot be combined with {{{given[1]}}}")
 
     def each(self, holds: Tensor, message: Callable[[int], str]) -> None:
         """A condition on values, one for each sequence: raised on the CPU, and collected elsewhere."""

@@ -30,17 +30,20 @@ class Op(Generic[CallT]):
     call_type: type[CallT]
     outputs: int
     check_shapes: Callable[[CallT], object]
-    # The portable back end runs this itself, since it needs what the check works out.
-    check_values: Callable[[CallT], object]
     empty_results: Callable[[CallT], Results]
     portable: Callable[[CallT], Results]
     native: _extension.Kernel | None = None
+    # The portable back end runs this itself, since it needs what the check works out.
+    check_values: Callable[[CallT], object] = lambda call: None
     # The fields that a call may write, and the tensors that a given call does write.
     writable: tuple[str, ...] = ()
     written: Callable[[CallT], tuple[Tensor, ...]] = lambda call: ()
+    # What reports call it, if it is one step of another op.
+    part_of: str = ""
     _traceable: _library.Traceable = field(init=False)
 
     def __post_init__(self) -> None:
+        self.part_of = self.part_of or self.name
         self._traceable = _library.Traceable(self)
 
     def __call__(self, call: CallT) -> Results:
@@ -48,6 +51,11 @@ class Op(Generic[CallT]):
         if is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
             return self._traceable(call, bool(self.written(call)))
         return self.dispatch(call)
+
+    def as_result(self, call: CallT, out: Tensor) -> Tensor:
+        """The caller's own output tensor, once written. Whatever gradient it had before is now wrong."""
+        inputs = needing_gradients(call)
+        return _library.refuse_backward(self.name, [out], inputs)[0] if inputs else out
 
     def why_not_native(self, call: CallT) -> str | None:
         if self.native is None:
@@ -59,7 +67,7 @@ class Op(Generic[CallT]):
     def dispatch(self, call: CallT) -> Results:
         reason = self.why_not_native(call)
         if reason is None:
-            results, key = self.run_native(call), (self.name, "native", "cpu")
+            results, key = self.run_native(call), (self.part_of, "native", "cpu")
         elif self.written(call) and (inputs := needing_gradients(call)):
             with torch.no_grad():
                 results = self.dispatch(call)
@@ -67,7 +75,7 @@ class Op(Generic[CallT]):
         else:
             if self.native is not None and _state.backend != "portable":
                 self._declined(call, reason)
-            results, key = self.run_portable(call), (self.name, "portable", call[0].device.type)
+            results, key = self.run_portable(call), (self.part_of, "portable", call[0].device.type)
         _state.calls[key] = _state.calls.get(key, 0) + 1
         return results
 

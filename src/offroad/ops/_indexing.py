@@ -13,9 +13,18 @@ def sequence_of_tokens(cu_seqlens: Tensor, total: int) -> tuple[Tensor, Tensor, 
     """For each packed token: its sequence, its index in that sequence, and whether it is in one at all."""
     edges = cu_seqlens.long().contiguous()
     token = torch.arange(total, device=edges.device)
+    if edges.shape[0] < 2:
+        return token * 0, token, token < 0
     sequence = (torch.searchsorted(edges, token, right=True) - 1).clamp(0, edges.shape[0] - 2)
     start = edges[sequence]
     return sequence, token - start, (token >= start) & (token < edges[sequence + 1])
+
+
+def take_rows(pool: Tensor, rows: Tensor) -> Tensor:
+    """`pool[rows]`, with junk for a row that is out of range."""
+    if pool.shape[0] == 0:
+        return pool.new_zeros((*rows.shape, *pool.shape[1:]))
+    return pool[rows.clamp(0, pool.shape[0] - 1)]
 
 
 def put_where(target: Tensor, index: tuple[Tensor, ...], values: Tensor, keep: Tensor) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from functools import cache
 
+import torch
 from torch import Tensor
 
 _TYPES: dict[object, str] = {
@@ -14,6 +15,7 @@ _TYPES: dict[object, str] = {
     float | None: "float?",
     bool: "bool",
     str: "str",
+    torch.dtype | None: "ScalarType?",
 }
 
 

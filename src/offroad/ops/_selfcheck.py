@@ -89,4 +89,7 @@ def mismatch(
 
 
 def _form(tensor: Tensor | None) -> object:
-    return None if tensor is None else (tuple(tensor.shape), tensor.dtype, tensor.is_contiguous())
+    if tensor is None:
+        return None
+    steps = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return tuple(tensor.shape), tensor.dtype, steps if tensor.numel() else []

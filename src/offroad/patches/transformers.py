@@ -157,7 +157,7 @@ _FLASH = "transformers.modeling_flash_attention_utils"
 _MODELS = "transformers.modeling_utils"
 _ANY_DEVICE = "FlashAttention runs on any device"
 
-PATCHES = [
+_ROWS = [
     Patch(_GATES, "is_flash_attn_2_available", _gate(_has_fa2), _ANY_DEVICE),
     Patch(_GATES, "is_flash_attn_3_available", _gate(_has_fa3), _ANY_DEVICE),
     Patch(
@@ -220,3 +220,7 @@ PATCHES = [
         for version in (2, 3)
     ),
 ]
+
+
+def rows(module: str) -> list[Patch]:
+    return [row for row in _ROWS if row.module == module]

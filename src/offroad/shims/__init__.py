@@ -1,5 +1,6 @@
 """The packages that offroad stands in for, laid out as upstream lays them out.
 
 A module's `__all__` is what it offers under the upstream name. `KERNELS` lists the functions to wrap
-when the real package is present. Modules with a leading underscore are shared helpers.
+when the real package is present, and `OLDER_KEYWORDS` what they read from `**kwargs`.
+Modules with a leading underscore are shared helpers.
 """

@@ -177,7 +177,8 @@ def flash_attn_combine(
     dtype = out_dtype or out_partial.dtype
     if out is not None:
         check_out("out", out, out_partial.shape[1:], dtype, out_partial.device)
-    lse = lse_partial.float().logsumexp(0)
+    lse_partial = lse_partial.float().masked_fill(lse_partial == math.inf, -math.inf)  # both mean "no key"
+    lse = lse_partial.logsumexp(0)
     weights = torch.exp(lse_partial - lse.masked_fill(lse == -math.inf, 0))[..., None]
     # A split with no key may hold anything.
     merged = (weights * out_partial.masked_fill(weights == 0, 0)).sum(0).to(dtype)

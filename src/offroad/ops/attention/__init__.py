@@ -70,7 +70,7 @@ def attention(
     try:
         left, right = window
         left, right = int(left), 0 if causal else int(right)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         Checks(Call(q, k, v, names=f"left=window {_names}")).fail(
             "{left} must be two integers, (left, right)"
         )

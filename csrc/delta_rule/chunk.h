@@ -1,0 +1,104 @@
+// The delta rule for kChunk tokens at once, on a staged state with a row for each key dimension.
+//
+// Eight tokens are enough to turn the work on the state into register-blocked products. A GPU's 64 would
+// add half as much again in products between tokens. Decays are multiplied up, never divided, so none overflows.
+#pragma once
+
+#include "delta_rule/tokens.h"
+
+namespace offroad::OFFROAD_ISA {
+
+constexpr int kChunk = 8, kTileRows = kRegisters / 4, kTileVectors = 2, kPanel = kTileVectors * kLanes;
+
+using Tile = Vec[kTileRows][kTileVectors];
+
+// sum[n] += a[n * a_row + t * a_step] * b[t * b_step], over `steps` values of t.
+INLINE void accumulate(Tile& sum, const float* a, Index a_row, Index a_step, const float* b, Index b_step, Index steps) {
+  _Pragma("GCC unroll 4") for (Index t = 0; t < steps; ++t, a += a_step, b += b_step) {
+    Vec across[kTileVectors];
+    UNROLL for (int i = 0; i < kTileVectors; ++i) across[i] = load(b + i * kLanes);
+    UNROLL for (int n = 0; n < kTileRows; ++n) {
+      const Vec factor = splat(a[n * a_row]);
+      UNROLL for (int i = 0; i < kTileVectors; ++i) sum[n][i] += factor * across[i];
+    }
+  }
+}
+
+// How the tokens of a chunk act on each other, with the decay between them.
+struct Coupling {
+  float keys[kChunk * kChunk], queries[kChunk * kChunk];  // [later][earlier]
+  float from_start[kChunk], to_end[kChunk];
+};
+
+// to[i * kChunk + j] = rows[i] . keys[j], for j up to i at least.
+static void products(const float* rows, const float* keys, Index pitch, Index depth, float* to) {
+  UNROLL for (int first = 0; first < kChunk * kChunk; first += kLanes) {
+    Vec sums[kLanes] = {};
+    for (Index d = 0; d < depth; d += kLanes) {
+      UNROLL for (int n = 0; n < kLanes; ++n) {
+        const int i = (first + n) / kChunk, j = (first + n) % kChunk;
+        if (j <= i) sums[n] += load(rows + i * pitch + d) * load(keys + j * pitch + d);
+      }
+    }
+    store(to + first, sum_each(sums));
+  }
+}
+
+static void couple(const Token* tokens, Index pitch, Index depth, Coupling& c) {
+  products(tokens->k, tokens->k, pitch, depth, c.keys);
+  products(tokens->q, tokens->k, pitch, depth, c.queries);
+  float from_start = 1;
+  UNROLL for (int i = 0; i < kChunk; ++i) {
+    c.from_start[i] = from_start *= tokens[i].decay;
+    UNROLL for (int j = 0; j <= i; ++j) {
+      c.to_end[j] = j == i ? 1 : c.to_end[j] * tokens[i].decay;
+      c.keys[i * kChunk + j] *= c.to_end[j], c.queries[i * kChunk + j] *= c.to_end[j];
+    }
+  }
+}
+
+__attribute__((noinline)) static void read_panel(const float* rows, Index pitch, Index depth, const float* panel,
+                                                 Index state_pitch, float* to) {
+  for (int first = 0; first < kChunk; first += kTileRows) {
+    Tile sum = {};
+    accumulate(sum, rows + first * pitch, pitch, 1, panel, state_pitch, depth);
+    UNROLL for (int n = 0; n < kTileRows; ++n)
+      UNROLL for (int i = 0; i < kTileVectors; ++i) store(to + (first + n) * kPanel + i * kLanes, sum[n][i]);
+  }
+}
+
+// `depth` is rounded up to whole tiles, for which the state and the keys are padded.
+__attribute__((noinline)) static void write_panel(const float* keys, Index pitch, Index depth, const float* written,
+                                                  float decay, float* panel, Index state_pitch) {
+  for (Index first = 0; first < depth; first += kTileRows, panel += kTileRows * state_pitch) {
+    Tile sum;
+    UNROLL for (int n = 0; n < kTileRows; ++n)
+      UNROLL for (int i = 0; i < kTileVectors; ++i) sum[n][i] = load(panel + n * state_pitch + i * kLanes) * decay;
+    accumulate(sum, keys + first, 1, pitch, written, kPanel, kChunk);
+    UNROLL for (int n = 0; n < kTileRows; ++n)
+      UNROLL for (int i = 0; i < kTileVectors; ++i) store(panel + n * state_pitch + i * kLanes, sum[n][i]);
+  }
+}
+
+// Advances the kPanel columns from `column`. The tokens' q and k rows are `pitch` floats apart.
+static void advance_panel(const Token* tokens, Index pitch, Index depth, const Coupling& c, float* state,
+                          Index state_pitch, Index column) {
+  alignas(64) float keyed[kChunk * kPanel], queried[kChunk * kPanel];
+  read_panel(tokens->k, pitch, depth, state + column, state_pitch, keyed);
+  read_panel(tokens->q, pitch, depth, state + column, state_pitch, queried);
+  for (int lane = 0; lane < kPanel; lane += kLanes) {
+    Vec u[kChunk];
+    UNROLL for (int i = 0; i < kChunk; ++i) {
+      Vec missing = load(tokens[i].v + column + lane) - c.from_start[i] * load(keyed + i * kPanel + lane);
+      UNROLL for (int j = 0; j < i; ++j) missing -= c.keys[i * kChunk + j] * u[j];
+      u[i] = load(tokens[i].beta + column + lane) * missing;
+      Vec out = c.from_start[i] * load(queried + i * kPanel + lane);
+      UNROLL for (int j = 0; j <= i; ++j) out += c.queries[i * kChunk + j] * u[j];
+      store(tokens[i].v + column + lane, out);
+      store(keyed + i * kPanel + lane, u[i] * c.to_end[i]);
+    }
+  }
+  write_panel(tokens->k, pitch, depth, keyed, c.from_start[kChunk - 1], state + column, state_pitch);
+}
+
+}  // namespace offroad::OFFROAD_ISA

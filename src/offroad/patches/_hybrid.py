@@ -1,0 +1,143 @@
+"""The conv and delta rule functions of transformers' hybrid models, on offroad's ops."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offroad import _state
+from offroad.hooks import loaders
+from offroad.ops._checks import FLOATS
+from offroad.ops.conv1d import conv1d
+from offroad.ops.delta_rule import delta_rule
+
+Function = Callable[..., Any]
+
+_SILU = {None: False, "silu": True, "swish": True}
+
+
+def routed(kernel: str, package: str, original: Function) -> Function:
+    """`original` keeps what offroad's ops do not take, and the devices of a real package."""
+    is_real = package in sys.modules and not loaders.is_stand_in(package)
+    theirs = () if not is_real else ("cuda", "xpu", "mlu") if package == "fla" else ("cuda",)
+    fallback = _unless_packed(getattr(original, "__wrapped__", original), original)
+
+    def choose(x: Tensor, ours_can: bool = True) -> Function | None:
+        if x.device.type in theirs and _state.backend is None:
+            return original
+        # A model being exported must hold only torch's own operators.
+        exporting = torch.compiler.is_exporting() or (
+            not torch.compiler.is_compiling() and torch._C._is_tracing()
+        )
+        return None if ours_can and _state.active and x.dtype in FLOATS and not exporting else fallback
+
+    function = _ADAPTERS[kernel](choose)
+    function.__name__ = getattr(original, "__name__", kernel)
+    return function
+
+
+def _unless_packed(plain: Function, original: Function) -> Function:
+    """The model's own torch code, which would run packed sequences together; `original` refuses those."""
+
+    def fallback(*args: Any, **kwargs: Any) -> Any:
+        packed = kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None
+        return (original if packed else plain)(*args, **kwargs)
+
+    return fallback
+
+
+def _conv(choose: Function) -> Function:
+    def causal_conv1d_fn(
+        hidden_states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        dilation: int = 1,
+        **kwargs: Any,
+    ) -> Tensor:
+        if other := choose(hidden_states, activation in _SILU and dilation == 1):
+            return other(hidden_states, weight, bias, activation=activation, dilation=dilation, **kwargs)
+        ids = _sequence_ids(
+            hidden_states, weight.shape[-1], kwargs.get("seq_idx"), kwargs.get("cu_seq_lens_q")
+        )
+        return conv1d(
+            hidden_states, weight, bias, silu=_SILU[activation], seq_idx=ids, _names="x=hidden_states"
+        )[0]
+
+    return causal_conv1d_fn
+
+
+def _conv_update(choose: Function) -> Function:
+    def causal_conv1d_update(
+        hidden_states: Tensor,
+        conv_state: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+    ) -> Tensor:
+        if other := choose(hidden_states, activation in _SILU):
+            return other(hidden_states, conv_state, weight, bias, activation=activation)
+        return conv1d(
+            hidden_states, weight, bias, silu=_SILU[activation], state=conv_state, shift=True, update=True,
+            _names="x=hidden_states state=conv_state",
+        )[0]  # fmt: skip
+
+    return causal_conv1d_update
+
+
+def _delta_rule(choose: Function) -> Function:
+    def gated_delta_rule(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        *by_position: Any,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        # Models pass the rest by keyword, among stray keywords of their own.
+        if other := choose(query, not by_position):
+            return other(query, key, value, g, beta, *by_position, **kwargs)
+        shape, inputs, edges = value.shape, [query, key, value, g, beta], kwargs.get("cu_seqlens")
+        if edges is None and kwargs.get("seq_idx") is not None and shape[1] > 1:
+            inputs, edges = [x.flatten(0, 1)[None] for x in inputs], _sequence_edges(kwargs["seq_idx"])
+        out, state = delta_rule(
+            *inputs, l2norm=kwargs.get("use_qk_l2norm_in_kernel", False), cu_seqlens=edges,
+            state=kwargs.get("initial_state"), return_state=kwargs.get("output_final_state", False),
+            _names="q=query k=key v=value state=initial_state",
+        )  # fmt: skip
+        return out if edges is None else out.view(shape), state
+
+    return gated_delta_rule
+
+
+# A packed batch may name its boundaries for one of the two kernels alone. Both must keep sequences apart.
+def _sequence_ids(x: Tensor, width: int, ids: Tensor | None, edges: Tensor | None) -> Tensor | None:
+    """The cache may have put columns before the tokens. They belong to the first sequence."""
+    tokens = x.shape[2]
+    if ids is not None:
+        return (
+            torch.cat([ids[:, :1].expand(-1, tokens - ids.shape[1]), ids], 1)
+            if tokens > ids.shape[1]
+            else ids
+        )
+    if edges is None or x.shape[0] != 1 or edges.shape[0] <= 2:
+        return None
+    token = torch.arange(tokens, device=x.device) - (tokens - edges[-1] if tokens <= width else 0)
+    return torch.searchsorted(edges[1:-1].long(), token, right=True)[None]
+
+
+def _sequence_edges(ids: Tensor) -> Tensor:
+    starts = torch.ones_like(ids, dtype=torch.bool)
+    starts[:, 1:] = ids[:, 1:] != ids[:, :-1]
+    return torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
+
+
+_ADAPTERS = {
+    "causal_conv1d_fn": _conv,
+    "causal_conv1d_update": _conv_update,
+    "chunk_gated_delta_rule": _delta_rule,
+    "fused_recurrent_gated_delta_rule": _delta_rule,
+}

@@ -1,0 +1,57 @@
+"""Sends the conv and delta rule of transformers' hybrid models to offroad, on any device."""
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from offroad.hooks.ledger import Patch
+
+Function = Callable[..., Any]
+
+# A modeling module's function: the kernel that it asks for, and that kernel's package.
+_FUNCTIONS = {
+    "causal_conv1d_fn": ("causal_conv1d_fn", "causal_conv1d"),
+    "causal_conv1d_update": ("causal_conv1d_update", "causal_conv1d"),
+    "torch_chunk_gated_delta_rule": ("chunk_gated_delta_rule", "fla"),
+    "torch_recurrent_gated_delta_rule": ("fused_recurrent_gated_delta_rule", "fla"),
+}
+_DECORATOR = "use_kernel_func_from_hub_with_fallback"
+_REASON = "hybrid models use offroad's kernels on any device"
+
+
+def _routed(kernel: str, package: str, original: Function) -> Function:
+    from offroad.patches import _hybrid
+
+    return _hybrid.routed(kernel, package, original)
+
+
+def _routing(original: Function) -> Function:
+    @functools.wraps(original)
+    def use_kernel(func_name: str, package: str, *args: Any, **kwargs: Any) -> Function:
+        decorate = original(func_name, package, *args, **kwargs)
+        if (func_name, package) not in _FUNCTIONS.values():
+            return decorate
+
+        def decorator(torch_function: Function) -> Function:
+            if torch_function.__name__ not in _FUNCTIONS:  # another's function, whose signature is unknown
+                return decorate(torch_function)
+            # A Hub kernel that the user asks for still comes first.
+            from_hub = import_module(original.__module__).use_kernel_forward_from_hub(func_name)
+            return from_hub(_routed(func_name, package, decorate(torch_function)))
+
+        return decorator
+
+    return use_kernel
+
+
+def rows(module: str) -> list[Patch]:
+    found = [Patch(module, _DECORATOR, _routing, _REASON, ("func_name", "package"), optional=True)]
+    # Models imported before a late install have already been through the decorator.
+    for name, loaded in list(sys.modules.items()):
+        if name.startswith("transformers.models.") and ".modeling_" in name and _DECORATOR in vars(loaded):
+            for function, kernel in _FUNCTIONS.items():
+                if function in vars(loaded):
+                    found.append(Patch(name, function, functools.partial(_routed, *kernel), _REASON))
+    return found

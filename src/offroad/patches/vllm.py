@@ -1,0 +1,151 @@
+"""Gives vLLM and vllm-ascend offroad's conv, delta rule and norm functions where their own cannot run."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from offroad import _state
+from offroad.hooks import boot, catalog, finder
+from offroad.hooks.catalog import (
+    VLLM_ASCEND_310P,
+    VLLM_ASCEND_NORMS,
+    VLLM_ASCEND_PATCH,
+    VLLM_CONV,
+    VLLM_FLA,
+    VLLM_FLA_KERNELS,
+)
+from offroad.hooks.ledger import Drift, Patch, Skip
+
+Function = Callable[..., Any]
+
+_NO_KERNEL = "its own kernel cannot run here"
+# These are in every version that has their module.
+_REQUIRED = (
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+)
+
+
+def _has_triton() -> bool:
+    return bool(getattr(import_module("vllm.triton_utils"), "HAS_TRITON", False))
+
+
+def _ascend_patches_triton() -> bool:
+    spec = finder.real_spec("vllm_ascend")
+    folders = (spec and spec.submodule_search_locations) or ()
+    return any(
+        os.path.exists(os.path.join(folder, *VLLM_ASCEND_PATCH.split(".")[1:]) + ".py") for folder in folders
+    )
+
+
+def _leave_if_working(module: str, name: str, original: Any) -> None:
+    if _state.backend is not None or module == VLLM_ASCEND_310P or not _has_triton():
+        return
+    # vllm-ascend swaps the Triton kernels beneath these, and leaves the functions in place.
+    keeps_function = name == "fused_recurrent_gated_delta_rule" or (
+        name in ("layernorm_fn", "rmsnorm_fn") and hasattr(sys.modules[module], "LayerNormFn")
+    )
+    if getattr(original, "__module__", "").startswith("vllm_ascend") or (
+        keeps_function and _ascend_patches_triton()
+    ):
+        raise Skip("vllm-ascend's own kernel runs here")
+    if import_module("vllm.platforms").current_platform.device_type != "npu":
+        raise Skip("its own kernel runs here")
+
+
+def _replacement(module: str, name: str, original: Any) -> Any:
+    _leave_if_working(module, name, original)
+    ours = catalog.resolve(f"{module}.{name}")
+    # Callers are written for the module's own function, not for a port that has been bound in its place.
+    if inspect.isclass(original) or getattr(original, "__module__", module) != module:
+        return ours
+    parameters = inspect.signature(original).parameters.values()
+    theirs = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    known = inspect.signature(ours).parameters
+    if unknown := [parameter for parameter in theirs if parameter not in known]:
+        raise Drift(f"this version has a parameter that offroad does not know, {unknown[0]}")
+    if theirs == list(known)[: len(theirs)]:
+        return ours
+
+    from offroad.shims.vllm import _versions
+
+    if module == VLLM_CONV and ("null_block_id" in theirs) != _versions.HAS_NULL_BLOCK:
+        raise Drift("its rule for slot 0 is not the one that its version number has")
+    return _versions.reordered(ours, theirs[0], " ".join(theirs[1:]))
+
+
+def _kernel(module: str, name: str, reason: str = _NO_KERNEL) -> Patch:
+    return Patch(
+        module, name, functools.partial(_replacement, module, name), reason, optional=name not in _REQUIRED
+    )
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 if n < 1 else 1 << (n - 1).bit_length()
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    return -(a // -b)
+
+
+def _for_placeholder(ours: Function, original: Function | None) -> Function:
+    if original is not None:
+        raise Skip("this version has it")
+    return ours
+
+
+def _with_our_variables(original: Function) -> Function:
+    @functools.wraps(original)
+    def variables(*args: Any, **kwargs: Any) -> set[str]:
+        return {*original(*args, **kwargs), *boot.INHERITED}
+
+    return variables
+
+
+def rows(module: str) -> list[Patch]:
+    if module == "vllm.triton_utils":
+        return [
+            Patch(
+                module,
+                f"triton.{ours.__name__}",
+                functools.partial(_for_placeholder, ours),
+                "Triton's placeholder lacks it",
+                adds=True,
+            )
+            for ours in (next_power_of_2, cdiv)
+        ]
+    if module == "vllm.ray.ray_env":
+        return [
+            Patch(
+                module, "get_env_vars_to_copy", _with_our_variables, "workers on other nodes follow this one"
+            )
+        ]
+    if module == VLLM_CONV:
+        return [_kernel(module, name) for name in ("causal_conv1d_fn", "causal_conv1d_update")]
+    if module == VLLM_ASCEND_310P:
+        return [
+            _kernel(module, name, "it loops over sequences, and has wrong results")
+            for name in catalog.shim(module).__all__
+        ]
+    if module in VLLM_ASCEND_NORMS:
+        return [_kernel(module, "LayerNormFn")]
+    if module == VLLM_ASCEND_PATCH:
+        return [] if _has_triton() else _over_ascend()
+    return [_kernel(module, name) for name in VLLM_FLA_KERNELS[module.rpartition(".")[2]]]
+
+
+def _over_ascend() -> list[Patch]:
+    """Without Triton, what vllm-ascend has just put into vLLM either cannot run or loops in Python."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        if name == VLLM_CONV or (name.startswith(VLLM_FLA) and catalog.shim_file(name)):
+            for attribute in catalog.shim(name).__all__:
+                if getattr(vars(module).get(attribute), "__module__", "").startswith("vllm_ascend"):
+                    found.append(_kernel(name, attribute))
+    return found

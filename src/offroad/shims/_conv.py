@@ -1,0 +1,91 @@
+"""What the causal conv1d dialects share."""
+
+from torch import Tensor
+
+from offroad.ops._checks import InputError
+from offroad.ops.conv1d import conv1d
+from offroad.shims._common import check_out, overwrite
+
+_SILU: dict[object, bool] = {None: False, False: False, True: True, "silu": True, "swish": True}
+
+
+def is_silu(activation: object) -> bool:
+    try:
+        return _SILU[activation]
+    except (KeyError, TypeError):
+        raise NotImplementedError(f"activation must be None, 'silu' or 'swish', not {activation!r}") from None
+
+
+def check_rank(name: str, x: object, rank: int, axes: str) -> None:
+    if not isinstance(x, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.dim() != rank:
+        raise InputError(f"{name} must have shape ({axes}), not {tuple(x.shape)}")
+
+
+def whole_sequences(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    seq_idx: Tensor | None,
+    initial_states: Tensor | None,
+    return_final_states: bool,
+    final_states_out: Tensor | None,
+    activation: str | None,
+) -> tuple[Tensor, Tensor | None]:
+    check_rank("x", x, 3, "batch, dim, tokens")
+    check_rank("weight", weight, 2, "dim, width")
+    shape = (*x.shape[:2], weight.shape[1] - 1)
+    if isinstance(initial_states, Tensor) and initial_states.shape != shape:
+        raise InputError(f"initial_states must have shape {shape}, not {tuple(initial_states.shape)}")
+    if final_states_out is not None:
+        if not return_final_states:
+            raise InputError("final_states_out was given without return_final_states")
+        check_out(
+            "final_states_out", final_states_out, shape, getattr(final_states_out, "dtype", x.dtype), x.device
+        )
+    out, final = conv1d(
+        x, weight, bias, silu=is_silu(activation), seq_idx=seq_idx, state=initial_states,
+        return_state=return_final_states, _names="state=initial_states return_state=return_final_states",
+    )  # fmt: skip
+    return out, final if final_states_out is None or final is None else overwrite(final_states_out, final)
+
+
+def pooled_prefill(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    query_start_loc: Tensor,
+    slots: Tensor | None,
+    has_history: Tensor | None,
+    activation: object,
+    pad_slot: int | None,
+    null_slot: int | None,
+) -> Tensor:
+    """vLLM's prefill, on x (dim, tokens). It computes in the dtype of the states."""
+    check_rank("x", x, 2, "dim, tokens")
+    check_rank("conv_states", states, 3, "slots, dim, columns")
+    check_rank("query_start_loc", query_start_loc, 1, "batch + 1")
+    if has_history is None:
+        has_history = query_start_loc.new_zeros(query_start_loc[1:].shape)
+    if slots is not None and pad_slot is not None and pad_slot >= 0:
+        slots = slots.masked_fill(slots == pad_slot, -1)
+    out, _ = conv1d(
+        as_state_dtype(x, states).T, weight, bias, silu=is_silu(activation), cu_seqlens=query_start_loc, state=states,
+        slots=slots, null_slot=-1 if null_slot is None else null_slot, has_history=has_history.bool(), update=True,
+        _names="x=x.T state=conv_states cu_seqlens=query_start_loc slots=cache_indices has_history=has_initial_state",
+    )  # fmt: skip
+    return out.T.to(x.dtype)
+
+
+def as_state_dtype(x: Tensor, states: Tensor) -> Tensor:
+    """Anything but two float tensors is left for the op to refuse."""
+    if isinstance(x, Tensor) and isinstance(states, Tensor) and x.dtype != states.dtype:
+        return x.to(states.dtype) if x.is_floating_point() and states.is_floating_point() else x
+    return x
+
+
+POOLED_UPDATE_NAMES = (
+    "state=conv_state slots=conv_state_indices accepted=num_accepted_tokens cu_seqlens=query_start_loc"
+)
