@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import attention, harness, roofline
+from benchmarks import attention, conv1d, delta_rule, harness, roofline
 from offroad.doctor import machine
 
 word = " ".join(sys.argv[1:])
@@ -16,6 +16,6 @@ print(
     f"Peak {roofline.peak_flops() / 1e9:.0f} fp32 GFLOP/s; memory {roofline.bandwidth(1 << 30) / 1e9:.0f} GB/s"
 )
 with torch.inference_mode():
-    for suite in (attention,):
-        cases = (case for case in suite.cases() if word in f"{suite.TITLE.lower()} {case.name}")
-        harness.print_table(suite.TITLE, cases, suite.CONTENDERS)
+    for suite in (attention, conv1d, delta_rule):
+        if cases := [case for case in suite.cases() if word in f"{suite.TITLE.lower()} {case.name}"]:
+            harness.print_table(suite.TITLE, cases, suite.CONTENDERS)

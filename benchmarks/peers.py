@@ -18,6 +18,8 @@ def vllm_ops():
         raise Unavailable("not installed")
     folder = Path(spec.origin).parent
     names = {"AVX512": ["_C_AVX512"], "AVX2": ["_C_AVX2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
+    if torch.cpu._is_avx512_bf16_supported():  # as vLLM chooses
+        names = []
     library = next((path for name in [*names, "_C"] if (path := folder / f"{name}.abi3.so").exists()), None)
     try:
         torch.ops.load_library(str(library))
@@ -75,3 +77,12 @@ def onnx_node(op_type, inputs, outputs, **attributes):
         return outputs[0]
 
     return run
+
+
+def qwen_function(name):
+    """One of transformers' own torch functions."""
+    from transformers import logging
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    logging.set_verbosity_error()  # it warns that they are slow
+    return getattr(modeling_qwen3_5, name)

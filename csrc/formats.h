@@ -129,6 +129,16 @@ INLINE void load_pair(const char* from, Vec& first, Vec& second) {
   }
 }
 
+template <class Format>
+INLINE void store_pair(char* to, Vec first, Vec second) {
+  if constexpr (kPairsAlternate<Format>) {
+    write(to, (Format::round(first) >> 16) | (Format::round(second) & 0xffff0000u));
+  } else {
+    Format::store(to, first);
+    Format::store(to + kLanes * kSize<Format>, second);
+  }
+}
+
 // Reorders an fp32 row to match load_pair, or back. An odd last vector stays as it is.
 template <template <int> class Order>
 INLINE void reorder_pairs(float* row, Index count) {
@@ -224,6 +234,7 @@ static inline float entry(const Matrix& table, Index row, Index column, float ab
 
 INLINE void prefetch(const char* from, Index bytes) {
   for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(from + i, 0, 2);
+  asm volatile("");  // GCC drops calls to a function that only prefetches
 }
 
 }  // namespace offroad::OFFROAD_ISA

@@ -18,11 +18,13 @@ namespace norm { nb::object call(Fields fields, int threads); }
 
 namespace {
 
-// An op returns its results, or None if the call is invalid and nothing was written.
+// An op returns its results, or, with nothing written, None for an invalid call or its reason for declining.
 template <nb::object (*Op)(Fields, int)>
-nb::object run(nb::tuple call, int threads) {
+nb::object run(nb::tuple call, int threads, bool grad_enabled) {
   try {
-    return Op(Fields(call), threads);
+    return Op(Fields(call, grad_enabled), threads);
+  } catch (const Declined& declined) {
+    return nb::str(declined.reason);
   } catch (const Invalid&) {
     return nb::none();
   }

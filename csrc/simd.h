@@ -51,8 +51,8 @@ INLINE Vec splat(float x) { return x - Vec{}; }  // subtracting zero folds away;
 INLINE Vec to_float(IVec x) { return __builtin_convertvector(x, Vec); }
 INLINE Vec abs(Vec x) { return (Vec)((UVec)x & 0x7fffffffu); }
 
-INLINE Vec select(IVec mask, Vec yes, Vec no) { return (Vec)((mask & (IVec)yes) | (~mask & (IVec)no)); }
-INLINE UVec select(IVec mask, UVec yes, UVec no) { return (UVec)select(mask, (Vec)yes, (Vec)no); }
+INLINE Vec select(IVec mask, Vec yes, Vec no) { return mask ? yes : no; }
+INLINE UVec select(IVec mask, UVec yes, UVec no) { return mask ? yes : no; }
 
 // A NaN in `b` is kept.
 INLINE Vec max(Vec a, Vec b) {
@@ -156,13 +156,23 @@ INLINE Vec fold_sum(Vec x) {
 }
 
 // 2^x for x < 127, to a relative error of 2e-7. Exactly 1 at 0, and 0 from -127 down. Keeps NaN.
-INLINE Vec exp2(Vec x) {
+// Each step waits for the last, so several vectors go through it side by side.
+template <int N>
+INLINE void exp2_each(Vec (&x)[N]) {
   constexpr float kRound = 12582912.0f + 127.0f;  // leaves the biased exponent in the low bits
-  x = max(splat(-127.0f), x);
-  const Vec rounded = x + kRound;
-  const Vec f = x - (rounded - kRound);
-  const Vec p = ((((0.00132647272f * f + 0.00967151281f) * f + 0.0555073374f) * f + 0.240222421f) * f + 0.693146978f) * f + 1.0f;
-  return p * (Vec)((UVec)rounded << 23);
+  constexpr float kSeries[] = {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f};
+  Vec rounded[N], p[N];
+  UNROLL for (int i = 0; i < N; ++i) x[i] = max(splat(-127.0f), x[i]), rounded[i] = x[i] + kRound;
+  UNROLL for (int i = 0; i < N; ++i) x[i] -= rounded[i] - kRound, p[i] = splat(0.00132647272f);
+  UNROLL for (int term = 0; term < 5; ++term)
+    UNROLL for (int i = 0; i < N; ++i) p[i] = p[i] * x[i] + kSeries[term];
+  UNROLL for (int i = 0; i < N; ++i) x[i] = p[i] * (Vec)((UVec)rounded[i] << 23);
+}
+
+INLINE Vec exp2(Vec x) {
+  Vec one[] = {x};
+  exp2_each(one);
+  return one[0];
 }
 
 INLINE float exp2(float x) { return exp2(splat(x))[0]; }
@@ -181,6 +191,14 @@ INLINE Vec tanh(Vec x) {
 INLINE Vec sigmoid(Vec x) {
   const Vec e = exp2(abs(x) * -kLog2e);
   return select(x >= 0.0f, splat(1.0f), e) / (1.0f + e);
+}
+
+template <int N>
+INLINE void silu_each(Vec (&x)[N]) {
+  Vec e[N];
+  UNROLL for (int i = 0; i < N; ++i) e[i] = abs(x[i]) * -kLog2e;
+  exp2_each(e);
+  UNROLL for (int i = 0; i < N; ++i) x[i] = select(x[i] >= 0.0f, x[i], x[i] * e[i]) / (1.0f + e[i]);
 }
 
 // Both rows are padded with zeros to a whole vector.

@@ -99,6 +99,26 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
+// Describes a tensor, and says why raw pointers cannot serve it, if so.
+const char* why_declined(nb::handle object, Tensor& tensor, bool grad_enabled) {
+  if (!is_plain(object)) return "an input is a tensor subclass";
+  const Storage storage = describe(object, tensor);
+  if (storage == Storage::elsewhere) return "an input is not on the CPU";
+  if (storage == Storage::opaque) return "an input has no plain strided storage";
+  if (tensor.dtype == DType::other) return "an input has a dtype that the kernels lack";
+  if (tensor.dtype > DType::f8) return nullptr;
+  // Asking torch is slow. Such a view is the imaginary part of a conjugate, so its items are never adjacent.
+  bool adjacent = false;
+  for (int i = 0; i < tensor.rank; ++i) adjacent |= tensor.shape[i] > 1 && tensor.stride[i] == size_of(tensor.dtype);
+  if (!adjacent && checked(PyObject_CallMethodNoArgs(object.ptr(), name_is_neg.ptr())).is(Py_True))
+    return "an input is a lazily negated view";
+  return grad_enabled && nb::getattr(object, name_requires_grad).is(Py_True) ? "an input needs gradients" : nullptr;
+}
+
+bool is_tensor(nb::handle object) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr()));
+}
+
 // A large result is fresh from the system, and faulting it in 4 KiB at a time can cost more than filling it.
 void ask_for_huge_pages([[maybe_unused]] const Tensor& fresh) {
 #ifdef MADV_HUGEPAGE
@@ -204,7 +224,9 @@ DType Fields::dtype() {
 Tensor Fields::tensor() {
   Tensor tensor;
   const nb::handle object = next();
-  if (!object.is_none()) require(is_plain(object) && describe(object, tensor) == Storage::readable);
+  if (object.is_none()) return tensor;
+  require(is_tensor(object));
+  if (const char* reason = why_declined(object, tensor, grad_enabled_)) throw Declined{reason};
   return tensor;
 }
 
@@ -229,21 +251,8 @@ void attach_torch(nb::handle torch, nb::handle exchange_api) {
 
 const char* declines(nb::tuple call, bool grad_enabled) {
   for (nb::handle field : call) {
-    if (field.is_none() || PyLong_Check(field.ptr()) || PyFloat_CheckExact(field.ptr())) continue;
-    if (!is_plain(field)) {
-      if (PyObject_TypeCheck(field.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())))
-        return "an input is a tensor subclass";
-      continue;
-    }
     Tensor tensor;
-    const Storage storage = describe(field, tensor);
-    if (storage == Storage::elsewhere) return "an input is not on the CPU";
-    if (storage == Storage::opaque) return "an input has no plain strided storage";
-    if (tensor.dtype == DType::other) return "an input has a dtype that the kernels lack";
-    if (tensor.dtype > DType::f8) continue;
-    if (checked(PyObject_CallMethodNoArgs(field.ptr(), name_is_neg.ptr())).is(Py_True))
-      return "an input is a lazily negated view";
-    if (grad_enabled && nb::getattr(field, name_requires_grad).is(Py_True)) return "an input needs gradients";
+    if (const char* reason = is_tensor(field) ? why_declined(field, tensor, grad_enabled) : nullptr) return reason;
   }
   return nullptr;
 }

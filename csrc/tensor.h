@@ -14,6 +14,11 @@ namespace nb = nanobind;
 // Thrown, before any write, for a call that breaks the op's rules. Python then words the error.
 struct Invalid {};
 
+// Thrown, before any write, for a call that another back end must take.
+struct Declined {
+  const char* reason;
+};
+
 inline void require(bool condition) {
   if (!condition) throw Invalid{};
 }
@@ -59,7 +64,7 @@ inline Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, Shape
 // Reads the fields of an op's call tuple, in order.
 class Fields {
  public:
-  explicit Fields(nb::tuple call) : call_(call) {}
+  Fields(nb::tuple call, bool grad_enabled) : call_(call), grad_enabled_(grad_enabled) {}
   Tensor tensor();
   Index integer();  // saturates, since callers write "no limit" as any huge number
   bool flag() { return nb::cast<bool>(next()); }
@@ -70,13 +75,14 @@ class Fields {
  private:
   nb::handle next();
   nb::tuple call_;
+  bool grad_enabled_;
   size_t position_ = 0;
 };
 
 // `exchange_api` is torch's DLPack capsule, or None to read tensors through their attributes.
 void attach_torch(nb::handle torch, nb::handle exchange_api);
 
-// Why raw pointers cannot serve this call, or null.
+// Why raw pointers cannot serve this call, or null. An op finds the same as it reads its fields.
 const char* declines(nb::tuple call, bool grad_enabled);
 
 }  // namespace offroad

@@ -15,6 +15,7 @@ namespace {
 
 // A second OpenMP runtime would spin against torch's, 50 times slower, so none is linked.
 void (*gomp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
+int (*thread_number)() = nullptr, (*team_size)() = nullptr;
 
 constexpr double kWorkPerThread = 250'000;
 
@@ -42,15 +43,14 @@ struct Loop {
   Index count;
   LoopBody body;
   void* context;
-  std::atomic<Index> next_item{0};
-  std::atomic<int> next_thread{0};
+  std::atomic<Index> taken{0};  // beyond each thread's first
 };
 
-void work(void* shared) {
-  Loop& loop = *static_cast<Loop*>(shared);
+// A thread's first item is always the same, so a repeated call finds its data in that thread's cache.
+void work(Loop& loop, int thread, int team) {
   [[maybe_unused]] FlushDenormals flush;
-  const int thread = loop.next_thread++;
-  for (Index item; (item = loop.next_item++) < loop.count;) loop.body(loop.context, item, thread);
+  for (Index item = thread; item < loop.count; item = loop.count <= team ? loop.count : team + loop.taken++)
+    loop.body(loop.context, item, thread);
 }
 
 #ifdef __SANITIZE_ADDRESS__
@@ -76,7 +76,10 @@ thread_local Block kept;
 
 bool borrow_openmp(const std::string& library) {
   void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (handle) gomp_parallel = reinterpret_cast<decltype(gomp_parallel)>(dlsym(handle, "GOMP_parallel"));
+  if (!handle) return false;
+  thread_number = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_thread_num"));
+  team_size = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_num_threads"));
+  if (thread_number && team_size) gomp_parallel = reinterpret_cast<decltype(gomp_parallel)>(dlsym(handle, "GOMP_parallel"));
   return gomp_parallel != nullptr;
 }
 
@@ -88,8 +91,8 @@ int threads_for(double work, int allowed) {
 void parallel_for(Index count, int threads, LoopBody body, void* context) {
   if (count == 0) return;
   Loop loop{count, body, context};
-  if (threads > 1 && count > 1) gomp_parallel(work, &loop, unsigned(threads), 0);
-  else work(&loop);
+  if (threads == 1 || count == 1) return work(loop, 0, 1);
+  gomp_parallel([](void* shared) { work(*static_cast<Loop*>(shared), thread_number(), team_size()); }, &loop, unsigned(threads), 0);
 }
 
 Scratch::Scratch(size_t bytes) {

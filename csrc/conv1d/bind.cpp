@@ -89,6 +89,17 @@ Operand allocate_like(nb::object& owner, const Tensor& x, bool packed, bool clea
   return {out.data, out.stride[0], out.stride[1], 0, out.stride[2], out.dtype};
 }
 
+bool can_go_directly(const Problem& p, const std::vector<Piece>& pieces) {
+  for (const Operand* x : {&p.x, &p.out, &p.state})
+    if (x->data && (x->dtype != p.x.dtype || x->item != size_of(x->dtype))) return false;
+  for (const Piece& piece : pieces) {
+    const Sequence& s = piece.sequence;
+    const bool wraps = s.write_column > 0 || (s.has_history && s.read_column + p.history > p.state_columns);
+    if (wraps || (s.length > kPassTokens && (p.out.data == p.x.data || s.write_count > s.length))) return false;
+  }
+  return (p.width == 3 || p.width == 4) && p.history == p.width - 1 && p.dim % kChannelGroup == 0 && !p.ids && !p.final.data;
+}
+
 void run(Problem& p, const std::vector<Piece>& pieces, Index tokens, int allowed) {
   // A task is a run of pieces and some channels: weights are staged once for the run.
   std::vector<Index> runs{0};
@@ -97,8 +108,9 @@ void run(Problem& p, const std::vector<Piece>& pieces, Index tokens, int allowed
   const Index run_count = runs.size() - 1;
   const int threads = threads_for(double(tokens) * p.dim * (p.width + 28), allowed);
   const Index wanted = run_count >= 4 * threads ? 1 : run_count == 1 ? threads : 2 * threads;
-  const Index share = round_up(ceil_div(p.dim, wanted), 32), shares = ceil_div(p.dim, share);
-  p.block = lesser(share, tokens <= 2 * Index(pieces.size()) ? 512 : 256);
+  const Index share = round_up(ceil_div(p.dim, wanted), kChannelGroup), shares = ceil_div(p.dim, share);
+  p.direct = can_go_directly(p, pieces);
+  p.block = lesser(share, p.direct ? 1024 : tokens <= 2 * Index(pieces.size()) ? 512 : 256);
 
   const Kernels& kernels = active_kernels().conv1d;
   const size_t bytes = kernels.scratch_bytes(p);

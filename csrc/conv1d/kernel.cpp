@@ -1,6 +1,6 @@
-// Causal depthwise convolution. Tokens are staged as fp32 rows of channels, behind their history.
+// Causal depthwise convolution. In general, tokens are staged as fp32 rows of channels, behind their history.
 #include "blocks.h"
-#include "conv1d/problem.h"
+#include "conv1d/direct.h"
 
 namespace offroad::OFFROAD_ISA {
 namespace {
@@ -116,16 +116,58 @@ void convolve_piece(const Problem& p, const Buffers& b, const Piece& piece, Rang
   }
 }
 
+// Four bf16 taps of a channel are two words, so a 4 x kLanes transpose of words puts 2 * kLanes channels
+// in load_pair's order at once. This is most of the work of a batch of one.
+void stage_bf16_taps(const char* from, Index channels, float* taps, Index pitch) {
+  for (Index c = 0; c < channels; c += 2 * kLanes, from += 4 * sizeof(Vec)) {
+    Vec words[2][2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const Vec a = read<Vec>(from + 2 * i * sizeof(Vec)), b = read<Vec>(from + (2 * i + 1) * sizeof(Vec));
+      words[0][i] = shuffle<Alternate<0>>(a, b), words[1][i] = shuffle<Alternate<1>>(a, b);
+    }
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const Vec parts[] = {shuffle<Alternate<0>>(words[i][0], words[i][1]), shuffle<Alternate<1>>(words[i][0], words[i][1])};
+      UNROLL for (int odd = 0; odd < 2; ++odd) {
+        store(taps + 2 * i * pitch + c + odd * kLanes, (Vec)((UVec)parts[odd] << 16));
+        store(taps + (2 * i + 1) * pitch + c + odd * kLanes, (Vec)((UVec)parts[odd] & 0xffff0000u));
+      }
+    }
+  }
+}
+
+void stage_weights(const Problem& p, const Buffers& b, Range channels) {
+  const Matrix taps{p.weight.data + channels.begin * p.weight.column, p.weight.row, p.weight.column, p.weight.dtype};
+  const Index count = length(channels);
+  const bool in_pairs = p.direct && p.x.dtype == DType::bf16;
+  if (in_pairs && taps.dtype == DType::bf16 && p.width == 4 && taps.row == 2 && taps.column == 8) {
+    stage_bf16_taps(taps.data, count, b.taps, b.pitch);
+  } else {
+    load_block(taps, p.width, count, b.taps, b.pitch);
+    for (Index j = 0; in_pairs && j < p.width; ++j) reorder_pairs<Alternate>(b.taps + j * b.pitch, count);
+  }
+  if (p.bias.data) load_row(p.bias.dtype, p.bias.data + channels.begin * p.bias.column, p.bias.column, count, b.bias);
+  else fill_zero(b.bias, count);
+  if (in_pairs) reorder_pairs<Alternate>(b.bias, count);
+}
+
+void convolve_pieces_directly(const Problem& p, const Buffers& b, const Piece* pieces, Index count, Range channels) {
+  fill_zero(b.tail, length(channels));
+  const char* zeros = reinterpret_cast<char*>(b.tail);
+  with_float_format(p.x.dtype, [&](auto format) {
+    using Format = decltype(format);
+    const auto kernel = p.width == 4 ? convolve_directly<Format, 4> : convolve_directly<Format, 3>;
+    for (Index i = 0; i < count; ++i) kernel(p, pieces[i], channels, b.taps, b.pitch, b.bias, zeros);
+  });
+}
+
 void convolve(const Problem& p, const Piece* pieces, Index count, Range all, char* scratch) {
   Arena arena{scratch};
   const Buffers b(arena, p);
   for (Index first = all.begin; first < all.end; first += p.block) {
     const Range channels{first, lesser(first + p.block, all.end)};
-    const Matrix taps{p.weight.data + first * p.weight.column, p.weight.row, p.weight.column, p.weight.dtype};
-    load_block(taps, p.width, length(channels), b.taps, b.pitch);
-    if (p.bias.data) load_row(p.bias.dtype, p.bias.data + first * p.bias.column, p.bias.column, length(channels), b.bias);
-    else fill_zero(b.bias, length(channels));
-    for (Index i = 0; i < count; ++i) convolve_piece(p, b, pieces[i], channels);
+    stage_weights(p, b, channels);
+    if (p.direct) convolve_pieces_directly(p, b, pieces, count, channels);
+    else for (Index i = 0; i < count; ++i) convolve_piece(p, b, pieces[i], channels);
   }
 }
 

@@ -5,6 +5,9 @@
 
 namespace offroad::conv1d {
 
+// The direct kernel takes this many tokens at a time, in whole groups of channels.
+constexpr Index kPassTokens = 8, kChannelGroup = 64;
+
 // Every way of keeping state is the same to the kernel: it reads a history from one run of columns, and
 // writes the end of (history, tokens) to another. Runs wrap around the state.
 struct Sequence {
@@ -21,7 +24,7 @@ struct Problem {
   const Index* ids;     // (outer, tokens), or null
   Index dim, width, tokens, history, state_columns;
   Index block;  // channels staged at a time
-  bool silu;
+  bool silu, direct;
 };
 
 // Some tokens of a sequence. The piece that starts it also moves its state, and no other reads that.

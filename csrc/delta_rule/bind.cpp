@@ -146,7 +146,7 @@ void run(const Problem& p, const std::vector<Sequence>& sequences, int allowed) 
     const Index first = i % shares * share;
     return Unit{&sequences[i / shares / p.heads], i / shares % p.heads, {first, lesser(first + share, p.dim_v)}};
   };
-  // States that fit the threads' caches go to the same thread each time. Larger ones are fetched ahead.
+  // States that fit the threads' caches go to the same thread each time.
   const bool cached = sequences.size() * state_items <= threads * double(1 << 17);
   const Index per_task = longest >= 16 ? 1 : lesser(ceil_div(units, threads), cached ? units : 32);
 
@@ -156,7 +156,7 @@ void run(const Problem& p, const std::vector<Sequence>& sequences, int allowed) 
   parallel_for(ceil_div(units, per_task), threads, [&](Index task, int thread) {
     const Index end = lesser((task + 1) * per_task, units);
     for (Index i = task * per_task; i < end; ++i)
-      kernels.advance(p, unit(i), cached ? Unit{} : unit(lesser(i + 1, end - 1)), scratch.data() + thread * bytes);
+      kernels.advance(p, unit(i), unit(lesser(i + 1, end - 1)), scratch.data() + thread * bytes);
   });
 }
 

@@ -24,10 +24,11 @@ INLINE void accumulate(Tile& sum, const float* a, Index a_row, Index a_step, con
   }
 }
 
-// How the tokens of a chunk act on each other, with the decay between them.
+// How the tokens of a chunk act on each other, with the decay between them. The scale and the norms
+// of q and k are folded in here, which saves a pass over their rows.
 struct Coupling {
   float keys[kChunk * kChunk], queries[kChunk * kChunk];  // [later][earlier]
-  float from_start[kChunk], to_end[kChunk];
+  float key_from_start[kChunk], query_from_start[kChunk], key_to_end[kChunk], decay;
 };
 
 // to[i * kChunk + j] = rows[i] . keys[j], for j up to i at least.
@@ -44,15 +45,20 @@ static void products(const float* rows, const float* keys, Index pitch, Index de
   }
 }
 
-static void couple(const Token* tokens, Index pitch, Index depth, Coupling& c) {
-  products(tokens->k, tokens->k, pitch, depth, c.keys);
-  products(tokens->q, tokens->k, pitch, depth, c.queries);
-  float from_start = 1;
+static void couple(const Problem& p, const Token* tokens, Index pitch, Coupling& c) {
+  products(tokens->k, tokens->k, pitch, p.dim_k, c.keys);
+  products(tokens->q, tokens->k, pitch, p.dim_k, c.queries);
+  float key[kChunk], query[kChunk];
+  for (int i = 0; i < kChunk; ++i) key[i] = c.keys[i * kChunk + i], query[i] = dot(tokens[i].q, tokens[i].q, p.dim_k);
+  for (int i = 0; i < kChunk; ++i) key[i] = p.l2norm ? 1 / __builtin_sqrtf(key[i] + 1e-6f) : 1;
+  for (int i = 0; i < kChunk; ++i) query[i] = p.l2norm ? p.scale / __builtin_sqrtf(query[i] + 1e-6f) : p.scale;
+  c.decay = 1;
   UNROLL for (int i = 0; i < kChunk; ++i) {
-    c.from_start[i] = from_start *= tokens[i].decay;
+    c.decay *= tokens[i].decay;
+    c.key_from_start[i] = key[i] * c.decay, c.query_from_start[i] = query[i] * c.decay;
     UNROLL for (int j = 0; j <= i; ++j) {
-      c.to_end[j] = j == i ? 1 : c.to_end[j] * tokens[i].decay;
-      c.keys[i * kChunk + j] *= c.to_end[j], c.queries[i * kChunk + j] *= c.to_end[j];
+      c.key_to_end[j] = j == i ? key[j] : c.key_to_end[j] * tokens[i].decay;
+      c.keys[i * kChunk + j] *= key[i] * c.key_to_end[j], c.queries[i * kChunk + j] *= query[i] * c.key_to_end[j];
     }
   }
 }
@@ -89,16 +95,16 @@ static void advance_panel(const Token* tokens, Index pitch, Index depth, const C
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     Vec u[kChunk];
     UNROLL for (int i = 0; i < kChunk; ++i) {
-      Vec missing = load(tokens[i].v + column + lane) - c.from_start[i] * load(keyed + i * kPanel + lane);
+      Vec missing = load(tokens[i].v + column + lane) - c.key_from_start[i] * load(keyed + i * kPanel + lane);
       UNROLL for (int j = 0; j < i; ++j) missing -= c.keys[i * kChunk + j] * u[j];
       u[i] = load(tokens[i].beta + column + lane) * missing;
-      Vec out = c.from_start[i] * load(queried + i * kPanel + lane);
+      Vec out = c.query_from_start[i] * load(queried + i * kPanel + lane);
       UNROLL for (int j = 0; j <= i; ++j) out += c.queries[i * kChunk + j] * u[j];
       store(tokens[i].v + column + lane, out);
-      store(keyed + i * kPanel + lane, u[i] * c.to_end[i]);
+      store(keyed + i * kPanel + lane, u[i] * c.key_to_end[i]);
     }
   }
-  write_panel(tokens->k, pitch, depth, keyed, c.from_start[kChunk - 1], state + column, state_pitch);
+  write_panel(tokens->k, pitch, depth, keyed, c.decay, state + column, state_pitch);
 }
 
 }  // namespace offroad::OFFROAD_ISA

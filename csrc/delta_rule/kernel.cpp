@@ -39,7 +39,7 @@ bool step_in_place(const Problem& p, const Buffers& b, const Unit& unit, const U
     return false;
 
   const char* from = state_of(p.source, s.source, unit).data;
-  const char* ahead = next.sequence && next.sequence->source >= 0 ? state_of(p.source, next.sequence->source, next).data : nullptr;
+  const char* ahead = next.sequence->source >= 0 ? state_of(p.source, next.sequence->source, next).data : nullptr;
   char* to = state_of(p.target, s.target, unit).data;
   Token token = b.token(0);
   load_token(p, unit, 0, token);
@@ -79,9 +79,9 @@ void step_staged(const Problem& p, const Buffers& b, const Unit& unit, Index t) 
 
 void advance_chunk(const Problem& p, const Buffers& b, const Unit& unit, Index first) {
   Token tokens[kChunk];
-  for (int i = 0; i < kChunk; ++i) load_token(p, unit, first + i, tokens[i] = b.token(i));
+  for (int i = 0; i < kChunk; ++i) load_token(p, unit, first + i, tokens[i] = b.token(i), true);
   Coupling coupling;
-  couple(tokens, b.key_pitch, p.dim_k, coupling);
+  couple(p, tokens, b.key_pitch, coupling);
   const Index panels = ceil_div(length(unit.values), kPanel);
   for (Index panel = 0, fetched = 0; panel < panels; ++panel) {
     for (; fetched * panels < (panel + 1) * kChunk; ++fetched) prefetch_token(p, unit, first + kChunk + fetched);

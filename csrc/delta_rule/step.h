@@ -81,7 +81,7 @@ static void step_value_rows(const Step s, const Token t) {
       for (Index c = 0; c < s.columns; c += kLanes) {
         const Vec k = load(t.k + c);
         UNROLL for (int i = 0; i < kRows; ++i) {
-          if (s.ahead) __builtin_prefetch(ahead + (r + i) * s.from_row + c * kSize<Format>, 0, 3);
+          __builtin_prefetch(ahead + (r + i) * s.from_row + c * kSize<Format>, 0, 3);
           const Vec old = Format::load(rows + i * s.from_row + c * kSize<Format>);
           Format::store(to + i * s.to_row + c * kSize<Format>, old * t.decay + written[i] * k);
         }

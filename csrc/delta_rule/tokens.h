@@ -30,7 +30,7 @@ static void load_key(const Operand& x, const char* from, Index dim, bool l2norm,
   for (Index i = 0; i < dim; i += kLanes) store(to + i, load(to + i) * factor);
 }
 
-// `q` carries the scale. The kernels leave the output in `v`.
+// `q` carries the scale, unless the token was loaded raw. The kernels leave the output in `v`.
 struct Token {
   float *q, *k, *v, *beta;
   float decay;
@@ -40,10 +40,10 @@ static char* values_of(const Operand& x, const Unit& unit, Index t) {
   return at(x, unit.sequence->outer, unit.sequence->start + t, unit.head) + unit.values.begin * x.item;
 }
 
-static void load_token(const Problem& p, const Unit& unit, Index t, Token& to) {
+static void load_token(const Problem& p, const Unit& unit, Index t, Token& to, bool raw = false) {
   const Index outer = unit.sequence->outer, token = unit.sequence->start + t, width = length(unit.values);
-  load_key(p.q, at(p.q, outer, token, unit.head / p.group), p.dim_k, p.l2norm, p.scale, to.q);
-  load_key(p.k, at(p.k, outer, token, unit.head / p.group), p.dim_k, p.l2norm, 1, to.k);
+  load_key(p.q, at(p.q, outer, token, unit.head / p.group), p.dim_k, p.l2norm && !raw, raw ? 1 : p.scale, to.q);
+  load_key(p.k, at(p.k, outer, token, unit.head / p.group), p.dim_k, p.l2norm && !raw, 1, to.k);
   load_row(p.v.dtype, values_of(p.v, unit, t), p.v.item, width, to.v);
   to.decay = __builtin_expf(log_decay(p.gates, outer, token, unit.head));
   if (p.gates.beta_per_value) {

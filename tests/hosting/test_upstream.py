@@ -1,15 +1,14 @@
-"""Against the real flash-attn and vLLM packages, which `make test` installs under build/upstream."""
+"""Against the real packages that offroad stands in for."""
 
 import ast
 import inspect
 
 import pytest
-from support.processes import ROOT, hosted, write
+from support.processes import ROOT, UPSTREAM, hosted, write
 
 import offroad
 from offroad.hooks import catalog
 
-UPSTREAM = ROOT / "build/upstream"
 SOURCES = {
     "flash_attn.flash_attn_interface": "flash/flash_attn/flash_attn_interface.py",
     "flash_attn.bert_padding": "flash/flash_attn/bert_padding.py",
@@ -17,7 +16,17 @@ SOURCES = {
     "flash_attn.ops.triton.rotary": "flash/flash_attn/ops/triton/rotary.py",
     "flash_attn_interface": "flash/hopper/flash_attn_interface.py",
     "vllm.vllm_flash_attn.flash_attn_interface": "vllm/vllm/vllm_flash_attn/flash_attn_interface.py",
-}
+    "causal_conv1d.causal_conv1d_interface": "conv/causal_conv1d/causal_conv1d_interface.py",
+    "causal_conv1d.causal_conv1d_varlen": "conv/causal_conv1d/causal_conv1d_varlen.py",
+    "vllm_ascend._310p.ops.causal_conv1d": "ascend/vllm_ascend/_310p/ops/causal_conv1d.py",
+    **{
+        f"fla.{name}": f"fla/fla/{name.replace('.', '/')}.py"
+        for name in (
+            "ops.gated_delta_rule.chunk", "ops.gated_delta_rule.fused_recurrent", "modules.norm.l2norm",
+            "modules.norm.fused_norm_gate", "modules.norm.layernorm_gated",
+        )
+    },
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("module", SOURCES)
@@ -35,7 +44,9 @@ def test_signatures(module):
         for parameter, default in zip(
             ours[len(names) - len(node.args.defaults) :], node.args.defaults, strict=False
         ):
-            assert repr(parameter.default) == ast.unparse(default).replace("DEFAULT_FA_VERSION", "2")
+            assert repr(parameter.default) == ast.unparse(default).replace("DEFAULT_FA_VERSION", "2").replace(
+                "PAD_SLOT_ID", "-1"
+            )
 
 
 def test_flash_attn_without_its_extension():
@@ -74,4 +85,45 @@ def test_flash_attn_that_imports(tmp_path):
         torch.testing.assert_close(ours(qkv, mask), bert_padding.unpad_input(qkv, mask))
         """,
         env={"PYTHONPATH": f"{UPSTREAM / 'flash'}:{tmp_path}:{ROOT / 'tests'}"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("paths", "extension", "kept"), [((), False, False), (("conv", "fla"), False, False), (("conv", "fla", "triton"), True, True)],
+    ids=["absent", "broken", "present"],
+)  # fmt: skip
+def test_causal_conv1d_and_fla(tmp_path, paths, extension, kept):
+    write(tmp_path, {"causal_conv1d_cuda.py": ""} if extension else {})
+    hosted(
+        f"""
+        import pkgutil, torch, offroad, causal_conv1d
+        from importlib.metadata import version
+        from fla.modules import FusedRMSNormGated
+        from fla.modules.layernorm_gated import LayerNormFn
+        from fla.ops import gated_delta_rule
+        from support import golden
+
+        assert version("causal-conv1d").startswith("1.7.0") and version("fla-core").startswith("0.6.0")
+        assert FusedRMSNormGated.__module__.startswith("fla.") == hasattr(causal_conv1d, "cpp_functions") == {kept}
+        for path in golden.cases("recurrent"):
+            if path.name.startswith(("pkg", "fla")):
+                golden.check(path, find=pkgutil.resolve_name)
+        x, z = torch.randn(2, 3, 8)
+        want = torch.rms_norm(x, [8], eps=1e-5) * z * z.sigmoid()
+        torch.testing.assert_close(FusedRMSNormGated(8)(x, z), want)
+        torch.testing.assert_close(LayerNormFn.apply(x, torch.ones(8), None, z, 1e-5, None, True, True), want)
+        assert {{row["status"] for row in offroad.report()["patches"]}} == {{"applied"}}
+
+        if {kept}:  # upstream's own plain torch versions
+            q, k, v = torch.randn(3, 2, 70, 2, 16) / 4
+            g, beta = -torch.rand(2, 70, 2), torch.rand(2, 70, 2)
+            want = gated_delta_rule.naive_recurrent_gated_delta_rule(q, k, v, beta=beta, g=g, output_final_state=True)
+            torch.testing.assert_close(gated_delta_rule.chunk_gdn(q, k, v, g, beta, output_final_state=True), want)
+            x, weight = torch.randn(2, 8, 9), torch.randn(8, 3)
+            want = causal_conv1d.causal_conv1d_interface.causal_conv1d_ref(x, weight, activation="silu")
+            torch.testing.assert_close(causal_conv1d.causal_conv1d_fn(x, weight, activation="silu"), want)
+        """,
+        env={
+            "PYTHONPATH": ":".join(map(str, [*(UPSTREAM / path for path in paths), tmp_path, ROOT / "tests"]))
+        },
     )

@@ -96,3 +96,25 @@ def test_an_out_of_range_row_writes_nothing(bad, alone):
         torch.testing.assert_close(out[0], v[0])
     assert same(k_cache, caches[0]) and same(v_cache, caches[1])
     assert out[-1].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("case", "argument", "bad", "pool"),
+    [
+        ("pkg_update_indices", "conv_state_indices", [3, 0, -1, 5], "conv_state"),
+        ("vllm_update_spec", "num_accepted_tokens", [1, 2, 3, 9], "conv_state"),
+        ("vllm_packed_decode", "ssm_state_indices", [2, 0, 4, -1, 6], "initial_state"),
+        ("vllm_sigmoid_spec", "num_accepted_tokens", [3, 4], "initial_state"),
+    ],
+)
+def test_an_out_of_range_recurrent_row_writes_nothing(case, argument, bad, pool):
+    """The last row is the bad one. The pool must end as if that row had been padding."""
+    path = golden.ROOT / f"recurrent/{case}.safetensors"
+    (metadata, _, padded), (_, _, spoiled) = golden.load(path), golden.load(path, "npu")
+    function = offroad.resolve(metadata["call"])
+    next(value for name, value in padded.items() if name.endswith("indices"))[-1] = -1
+    function(**padded)
+    result = npu.without_sync(function)(**spoiled | {argument: ints(*bad).to("npu")})
+    out = (result[0] if isinstance(result, tuple) else result).cpu().flatten()
+    torch.testing.assert_close(spoiled[pool].cpu(), padded[pool])
+    assert out[-1].isnan() and out[0].isfinite()

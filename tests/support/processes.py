@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+UPSTREAM = ROOT / "build/upstream"  # real packages, which `make test` installs
 OFFROAD = str(Path(sys.executable).with_name("offroad"))
 
 

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch._C import _increment_version, _is_tracing, _len_torch_dispatch_stack
 from torch._subclasses.fake_tensor import is_fake
 from torch.compiler import is_compiling
@@ -54,7 +54,7 @@ class Op(Generic[CallT]):
 
     def as_result(self, call: CallT, out: Tensor) -> Tensor:
         """The caller's own output tensor, once written. Whatever gradient it had before is now wrong."""
-        inputs = needing_gradients(call)
+        inputs = is_grad_enabled() and needing_gradients(call)
         return _library.refuse_backward(self.name, [out], inputs)[0] if inputs else out
 
     def why_not_native(self, call: CallT) -> str | None:
@@ -65,30 +65,31 @@ class Op(Generic[CallT]):
         return self.native.declines(call)
 
     def dispatch(self, call: CallT) -> Results:
-        reason = self.why_not_native(call)
-        if reason is None:
-            results, key = self.run_native(call), (self.part_of, "native", "cpu")
+        outcome = "" if self.native is None or _state.backend == "portable" else self.run_native(call)
+        if not isinstance(outcome, str):
+            key = (self.part_of, "native", "cpu")
         elif self.written(call) and (inputs := needing_gradients(call)):
             with torch.no_grad():
                 results = self.dispatch(call)
             return _library.refuse_backward(self.name, results, inputs)
         else:
-            if self.native is not None and _state.backend != "portable":
-                self._declined(call, reason)
-            results, key = self.run_portable(call), (self.part_of, "portable", call[0].device.type)
+            if outcome:
+                self._declined(call, outcome)
+            outcome, key = self.run_portable(call), (self.part_of, "portable", call[0].device.type)
         _state.calls[key] = _state.calls.get(key, 0) + 1
-        return results
+        return outcome
 
-    def run_native(self, call: CallT) -> Results:
-        assert self.native is not None
-        results = self.native.run(call)
-        if results is None:
+    def run_native(self, call: CallT) -> Any:
+        """The results, or why the kernel declines the call."""
+        outcome = self.native.run(call) if self.native else self.why_not_native(call)
+        if outcome is None:
             self.check_shapes(call)
             self.check_values(call)
             raise RuntimeError(f"offroad's native {self.name} refused a call that passes the checks")
-        if written := self.written(call):
-            _increment_version(written)
-        return results
+        # So that autograd notices if it had saved what was written.
+        if self.writable and not is_inference_mode_enabled() and not isinstance(outcome, str):
+            _increment_version(self.written(call))
+        return outcome
 
     def run_portable(self, call: CallT) -> Results:
         self.check_shapes(call)

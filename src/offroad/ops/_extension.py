@@ -51,6 +51,9 @@ class Kernel:
             return "a function transform is active"
         return module.declines(call, is_grad_enabled())
 
-    def run(self, call: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """The results, or None if the call is invalid, in which case nothing was written."""
-        return self._run(call, 1 if _state.forked else get_num_threads())
+    def run(self, call: tuple[Any, ...]) -> tuple[Any, ...] | str | None:
+        """The results; or, with nothing written, why it declines the call, or None if that is invalid."""
+        # C++ can decline too, but only by a slow exception.
+        if module is None or in_transform() or getattr(call[0], "is_cpu", True) is not True:
+            return self.declines(call)
+        return self._run(call, 1 if _state.forked else get_num_threads(), is_grad_enabled())

@@ -24,6 +24,7 @@ class Draws(random.Random):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self._generator = torch.Generator("cpu").manual_seed(seed)
+        self.plain = False  # set to keep tensors contiguous
 
     def chance(self, probability: float) -> bool:
         return self.random() < probability
@@ -37,7 +38,7 @@ class Draws(random.Random):
 
     def relaid(self, tensor: Tensor) -> Tensor:
         """The same values, often as a view with permuted or padded strides."""
-        if self.chance(0.5) or tensor.dim() == 0:
+        if self.plain or self.chance(0.5) or tensor.dim() == 0:
             return tensor
         order = list(range(tensor.dim()))
         if self.chance(0.3):

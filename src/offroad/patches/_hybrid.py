@@ -18,11 +18,11 @@ Function = Callable[..., Any]
 _SILU = {None: False, "silu": True, "swish": True}
 
 
-def routed(kernel: str, package: str, original: Function) -> Function:
-    """`original` keeps what offroad's ops do not take, and the devices of a real package."""
+def routed(kernel: str, package: str, original: Function, plain: Function) -> Function:
+    """`original` keeps the devices of a real package, and `plain` torch code what offroad's ops do not take."""
     is_real = package in sys.modules and not loaders.is_stand_in(package)
     theirs = () if not is_real else ("cuda", "xpu", "mlu") if package == "fla" else ("cuda",)
-    fallback = _unless_packed(getattr(original, "__wrapped__", original), original)
+    fallback = _unless_packed(plain, original)
 
     def choose(x: Tensor, ours_can: bool = True) -> Function | None:
         if x.device.type in theirs and _state.backend is None:
@@ -33,9 +33,7 @@ def routed(kernel: str, package: str, original: Function) -> Function:
         )
         return None if ours_can and _state.active and x.dtype in FLOATS and not exporting else fallback
 
-    function = _ADAPTERS[kernel](choose)
-    function.__name__ = getattr(original, "__name__", kernel)
-    return function
+    return _ADAPTERS[kernel](choose)
 
 
 def _unless_packed(plain: Function, original: Function) -> Function:

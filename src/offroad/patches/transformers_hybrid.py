@@ -21,10 +21,10 @@ _DECORATOR = "use_kernel_func_from_hub_with_fallback"
 _REASON = "hybrid models use offroad's kernels on any device"
 
 
-def _routed(kernel: str, package: str, original: Function) -> Function:
+def _routed(kernel: str, package: str, original: Function, plain: Function | None = None) -> Function:
     from offroad.patches import _hybrid
 
-    return _hybrid.routed(kernel, package, original)
+    return _hybrid.routed(kernel, package, original, plain or original)
 
 
 def _routing(original: Function) -> Function:
@@ -39,7 +39,7 @@ def _routing(original: Function) -> Function:
                 return decorate(torch_function)
             # A Hub kernel that the user asks for still comes first.
             from_hub = import_module(original.__module__).use_kernel_forward_from_hub(func_name)
-            return from_hub(_routed(func_name, package, decorate(torch_function)))
+            return from_hub(_routed(func_name, package, decorate(torch_function), torch_function))
 
         return decorator
 

@@ -81,9 +81,12 @@ def pooled_prefill(
 
 def as_state_dtype(x: Tensor, states: Tensor) -> Tensor:
     """Anything but two float tensors is left for the op to refuse."""
-    if isinstance(x, Tensor) and isinstance(states, Tensor) and x.dtype != states.dtype:
-        return x.to(states.dtype) if x.is_floating_point() and states.is_floating_point() else x
-    return x
+    try:
+        if x.dtype is states.dtype or not (x.is_floating_point() and states.is_floating_point()):
+            return x
+    except AttributeError:
+        return x
+    return x.to(states.dtype)
 
 
 POOLED_UPDATE_NAMES = (

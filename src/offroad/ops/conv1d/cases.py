@@ -20,6 +20,8 @@ def sample(seed: int, dtype: torch.dtype | None = None) -> Call:
     dtype = dtype or draw.choice([torch.float32, *DTYPES])
     batch, width = draw.choice([1, 2, 3, 5]), draw.choice([1, 2, 3, 4, 4, 4, 4, 5, 19])
     dim, most = draw.choice([1, 7, 16, 32, 40, 100, 600]), draw.choice([1, 1, 3, 5, 20, 40, 150])
+    if draw.chance(0.3):  # as real models have it, for which the native back end has a kernel of its own
+        draw.plain, width, dim = True, draw.choice([3, 4]), draw.choice([64, 192, 1088])
     fields: dict[str, Any] = {"silu": draw.chance(0.7)}
     fields["weight"] = draw.normal(dim, width, dtype=draw.choice([dtype, torch.float32]), scale=0.5)
     if draw.chance(0.7):
@@ -43,14 +45,14 @@ def sample(seed: int, dtype: torch.dtype | None = None) -> Call:
         ids = [[draw.choice([-1, 0, 0, 1, 1, 1, 2]) for _ in range(lengths[0])] for _ in range(batch)]
         fields["seq_idx"] = draw.indices([sorted(row) if draw.chance(0.7) else row for row in ids])
     else:
-        fields["return_state"] = draw.chance(0.4)
+        fields["return_state"] = draw.chance(0.1 if draw.plain else 0.4)
     if draw.chance(0.2):
         fields["out"] = draw.normal(*x.shape, dtype=dtype)
     return Call(x, **fields)
 
 
 def _either_way(draw: Draws, rows: int, dim: int, tokens: int, dtype: torch.dtype) -> Tensor:
-    if draw.chance(0.5):
+    if not draw.plain and draw.chance(0.5):
         return draw.normal(rows, dim, tokens, dtype=dtype)
     return draw.normal(rows, tokens, dim, dtype=dtype).mT
 

@@ -12,6 +12,7 @@ from offroad.shims.vllm._versions import HAS_NULL_BLOCK, VERSION, reordered
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
 _NULL_BLOCK = 0 if HAS_NULL_BLOCK else None
+_OVER_X_NAMES = f"{POOLED_UPDATE_NAMES} out=x"
 
 
 def causal_conv1d_fn(
@@ -79,7 +80,7 @@ def causal_conv1d_update(
         cast, weight, bias, silu=is_silu(activation), cu_seqlens=query_start_loc, state=conv_state,
         slots=conv_state_indices, null_slot=-1 if null_block_id is None else null_block_id,
         accepted=num_accepted_tokens, update=True, out=cast if out is None else out,
-        _names=POOLED_UPDATE_NAMES + " out=x" if out is None else POOLED_UPDATE_NAMES,
+        _names=_OVER_X_NAMES if out is None else POOLED_UPDATE_NAMES,
     )  # fmt: skip
     return result if cast is x else result.to(x.dtype)
 
