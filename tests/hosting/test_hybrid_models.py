@@ -14,7 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 def build(kind, **extra):
     torch.manual_seed(0)
-    sizes = dict(vocab_size=99, hidden_size=32, num_hidden_layers=2, initializer_range=0.2, eos_token_id=None, pad_token_id=0)
+    sizes = dict(vocab_size=99, hidden_size=32, num_hidden_layers=2, initializer_range=0.2)
+    sizes |= dict(eos_token_id=None, pad_token_id=0)
     if kind != "mamba":
         sizes |= dict(intermediate_size=48, num_attention_heads=2, num_key_value_heads=1, head_dim=16)
         sizes["layer_types"] = ["conv" if kind == "lfm2" else "linear_attention", "full_attention"]
@@ -66,8 +67,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("options", "backend"), [([], "native"), (["--backend", "portable"], "portable")])
-def test_same_logits_and_tokens(folder, options, backend):
+@pytest.mark.parametrize(("options", "used"), [([], "native"), (["--backend", "portable"], "portable")])
+def test_same_logits_and_tokens(folder, options, used):
     extra = ["packed", *(["others"] if options else [])]
     result = run(OFFROAD, "run", "--report", *options, "program.py", "hosted.pt", *extra, cwd=folder)
     got, want = torch.load(folder / "hosted.pt"), torch.load(folder / "plain.pt")
@@ -77,7 +78,7 @@ def test_same_logits_and_tokens(folder, options, backend):
         )
     assert sum("packed" in key for key in got) == 9
     rows = [line.split()[:3] for line in result.stderr.splitlines()]
-    assert ["conv1d", backend, "cpu"] in rows and ["delta_rule", backend, "cpu"] in rows
+    assert ["conv1d", used, "cpu"] in rows and ["delta_rule", used, "cpu"] in rows
     warnings = [
         line for line in result.stderr.splitlines() if "falling back" in line and "mamba_ssm" not in line
     ]

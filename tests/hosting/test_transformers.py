@@ -7,7 +7,7 @@ from support.processes import OFFROAD, ROOT, hosted, run, write
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import offroad
-from offroad.patches.transformers import PATCHES
+from offroad.patches.transformers import _ROWS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLASH = ["flash_attention_2", "flash_attention_3"]
@@ -146,7 +146,7 @@ def test_continuous_batching_keeps_the_attention_asked_for(implementation):
 
 
 def test_flash_attention_does_not_become_a_default_in_transformers_4():
-    (patch,) = [patch for patch in PATCHES if patch.attribute.endswith("._flash_attn_2_can_dispatch")]
+    (patch,) = [patch for patch in _ROWS if patch.attribute.endswith("._flash_attn_2_can_dispatch")]
 
     class Model:
         _supports_flash_attn = True

@@ -89,11 +89,12 @@ def test_flash_attn_that_imports(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("paths", "extension", "kept"), [((), False, False), (("conv", "fla"), False, False), (("conv", "fla", "triton"), True, True)],
+    ("paths", "kept"),
+    [((), False), (("conv", "fla"), False), (("conv", "fla", "triton"), True)],
     ids=["absent", "broken", "present"],
-)  # fmt: skip
-def test_causal_conv1d_and_fla(tmp_path, paths, extension, kept):
-    write(tmp_path, {"causal_conv1d_cuda.py": ""} if extension else {})
+)
+def test_causal_conv1d_and_fla(tmp_path, paths, kept):
+    write(tmp_path, {"causal_conv1d_cuda.py": ""} if kept else {})
     hosted(
         f"""
         import pkgutil, torch, offroad, causal_conv1d

@@ -73,7 +73,8 @@ def test_the_plugin_is_gated_and_reaches_names_already_imported(tmp_path):
         assert cpu.causal_conv1d_update_cpu is originals["causal_conv1d_update"]
         offroad.uninstall()
         assert all(getattr(layer, name) is value for name, value in originals.items())
-        assert offroad.resolve("vllm.third_party.flash_linear_attention.ops.fused_post_conv_prep").__module__.startswith("offroad")
+        ours = offroad.resolve("vllm.third_party.flash_linear_attention.ops.fused_post_conv_prep")
+        assert ours.__module__.startswith("offroad")
     """
     in_vllm(tmp_path, source)
 
@@ -118,7 +119,7 @@ def skeleton(folder, release, triton=False, device="cpu"):
     files["vllm/__init__.py"] += "\nfrom ._version import __version__"
     files["vllm/platforms.py"] = f"""
         from unittest.mock import MagicMock
-        current_platform = MagicMock(device_type="{device}", **{{"is_cpu.return_value": False, "is_cuda_alike.return_value": False}})
+        current_platform = MagicMock(device_type="{device}", is_cpu=lambda: False, is_cuda_alike=lambda: False)
     """
     files["vllm/triton_utils.py"] = (
         f"from unittest.mock import MagicMock\ntl, tldevice, triton, HAS_TRITON = *[MagicMock()] * 3, {triton}"
@@ -166,7 +167,7 @@ def test_0_15_has_a_real_slot_0_and_key_first_states(tmp_path):
 
         assert ops.layernorm_guard.LayerNormFn.apply(x, weight[:, 0], None).abs().max() == 0
         assert ops.RMSNormGated(8)(x).allclose(x) and "drifted" not in statuses.values()
-        assert conv.causal_conv1d_fn is offroad.resolve("vllm.model_executor.layers.mamba.ops.causal_conv1d.causal_conv1d_fn")
+        assert conv.causal_conv1d_fn is offroad.resolve(f"{conv.__name__}.causal_conv1d_fn")
     """
     hosted_in(skeleton(tmp_path, "vllm15"), source)
 

@@ -241,7 +241,9 @@ def _decodes(batch):
         f"{CONV}.causal_conv1d_update": (x, conv, weight, None, "silu", slots, ones, edges),
         f"{ASCEND}.causal_conv1d_update": (x, conv, weight, None, "silu", slots),
         f"{FLA}.fused_recurrent_gated_delta_rule": (q, k, v, g, beta, None, pool, True, edges, slots),
-        f"{FLA}.fused_sigmoid_gating_delta_rule_update": (rates, g[0], beta[0], rates, q, k, v, 1, 20, None, pool, True, edges, table, ones),
+        f"{FLA}.fused_sigmoid_gating_delta_rule_update": (
+            rates, g[0], beta[0], rates, q, k, v, 1, 20, None, pool, True, edges, table, ones,
+        ),
         f"{FLA}.fused_recurrent_gated_delta_rule_packed_decode": (qkv, g[0], beta[0], rates, rates, 1.0, pool, out, slots),
         "fla.ops.fused_recurrent_gated_delta_rule": tuple(x[0, :, None] for x in (q, k, v, g)),
     }  # fmt: skip
