@@ -10,7 +10,7 @@ setup: $(VENV)/.offroad
 demo: setup
 	$(BIN)/offroad run --report examples/chat.py
 
-test: setup $(addprefix build/upstream/.,flash vllm vllm15 ascend conv fla triton) build/vllm-env/.ready
+test: setup $(addprefix build/upstream/.,flash vllm vllm15 ascend conv fla triton omni omni1) build/vllm-env/.ready
 	$(BIN)/pytest $(ARGS)
 
 # Python is not built with the sanitizers, so their run times are preloaded. It frees little at exit.
@@ -48,6 +48,8 @@ UPSTREAM_ascend := --only-binary :all: "vllm-ascend==0.23.0; sys_platform == 'li
 UPSTREAM_conv := --no-build-isolation causal-conv1d==1.7.0
 UPSTREAM_fla := fla-core==0.6.0
 UPSTREAM_triton := "triton==3.9.0; sys_platform == 'linux'"
+UPSTREAM_omni := --ignore-requires-python sglang-omni==0.1.9
+UPSTREAM_omni1 := --ignore-requires-python sglang-omni==0.1.1
 UPSTREAM_onnx := onnxruntime==1.32.0 onnx protobuf flatbuffers ml_dtypes
 
 build/upstream/.%: | $(VENV)/.tools

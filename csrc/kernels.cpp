@@ -5,8 +5,9 @@ namespace offroad::OFFROAD_ISA {
 extern const attention::Kernels attention_kernels;
 extern const conv1d::Kernels conv1d_kernels;
 extern const delta_rule::Kernels delta_rule_kernels;
+extern const linear::Kernels linear_kernels;
 extern const norm::Kernels norm_kernels;
 
-extern const Kernels kernels = {attention_kernels, conv1d_kernels, delta_rule_kernels, norm_kernels};
+extern const Kernels kernels = {attention_kernels, conv1d_kernels, delta_rule_kernels, linear_kernels, norm_kernels};
 
 }  // namespace offroad::OFFROAD_ISA

@@ -4,6 +4,7 @@
 #include "attention/problem.h"
 #include "conv1d/problem.h"
 #include "delta_rule/problem.h"
+#include "linear/problem.h"
 #include "norm/problem.h"
 
 namespace offroad {
@@ -12,6 +13,7 @@ struct Kernels {
   const attention::Kernels& attention;
   const conv1d::Kernels& conv1d;
   const delta_rule::Kernels& delta_rule;
+  const linear::Kernels& linear;
   const norm::Kernels& norm;
 };
 

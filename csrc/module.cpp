@@ -14,6 +14,7 @@ namespace delta_rule {
 nb::object call(Fields fields, int threads);
 nb::object prepare(Fields fields, int threads);
 }  // namespace delta_rule
+namespace linear { nb::object call(Fields fields, int threads); }
 namespace norm { nb::object call(Fields fields, int threads); }
 
 namespace {
@@ -43,6 +44,7 @@ NB_MODULE(_native, module) {
   module.def("conv1d", run<conv1d::call>);
   module.def("delta_rule", run<delta_rule::call>);
   module.def("delta_rule_prepare", run<delta_rule::prepare>);
+  module.def("linear", run<linear::call>);
   module.def("norm", run<norm::call>);
 }
 

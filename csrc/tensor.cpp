@@ -33,6 +33,7 @@ struct TypeRow {
 TypeRow types[] = {  // in DType's order
     {DType::f32, 2, 32, "float32", {}}, {DType::bf16, 4, 16, "bfloat16", {}},
     {DType::f16, 2, 16, "float16", {}}, {DType::f8, 10, 8, "float8_e4m3fn", {}},
+    {DType::i8, 0, 8, "int8", {}},      {DType::i16, 0, 16, "int16", {}},
     {DType::i32, 0, 32, "int32", {}},   {DType::i64, 0, 64, "int64", {}},
     {DType::boolean, 6, 8, "bool", {}},
 };

@@ -9,13 +9,13 @@ namespace offroad {
 
 using Index = int64_t;
 
-enum class DType : uint8_t { f32, bf16, f16, f8, i32, i64, boolean, other };
+enum class DType : uint8_t { f32, bf16, f16, f8, i8, i16, i32, i64, boolean, other };
 
 static constexpr Index size_of(DType type) {
   switch (type) {
     case DType::i64: return 8;
     case DType::f32: case DType::i32: return 4;
-    case DType::bf16: case DType::f16: return 2;
+    case DType::bf16: case DType::f16: case DType::i16: return 2;
     default: return 1;
   }
 }

@@ -48,8 +48,8 @@ def report() -> dict[str, list[dict[str, Any]]]:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
+    if name in ("ops", "speech"):
         from importlib import import_module
 
-        return import_module("offroad.ops")
+        return import_module(f"offroad.{name}")
     raise AttributeError(f"module 'offroad' has no attribute {name!r}")

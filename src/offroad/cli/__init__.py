@@ -44,6 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     doctor.add_argument("--json", action="store_true", help="print JSON")
 
     own, program = _split_program(list(sys.argv[1:] if argv is None else argv))
+    speak = commands.add_parser("speak", help="turn text into speech with Fish S2-Pro", allow_abbrev=False)
+    if own[:1] == ["speak"]:  # its imports would slow `run`
+        from offroad.cli import speak as speak_command
+
+        speak_command.add_arguments(speak)
+        return speak_command.main(parser.parse_args(own))
     options = parser.parse_args(own)
     if options.command == "doctor":
         from offroad.cli import doctor as doctor_command

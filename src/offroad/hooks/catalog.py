@@ -41,6 +41,12 @@ _VLLM = (
     *(VLLM_ASCEND_310P, *VLLM_ASCEND_NORMS, VLLM_ASCEND_PATCH),
 )
 
+_FISH = "sglang_omni.models.fishaudio_s2_pro"
+_SGLANG_OMNI = (
+    f"{_FISH}.engine_builder",
+    *(f"{_FISH}.fish_speech.models.text2semantic.{module}" for module in ("audio_decoder", "modeling")),
+)
+
 # Module: the offroad module whose `rows` apply once it has loaded.
 PATCHED = {
     "transformers.utils.import_utils": "offroad.patches.transformers",
@@ -50,6 +56,7 @@ PATCHED = {
     "transformers.modeling_utils": "offroad.patches.transformers",
     "transformers.integrations.hub_kernels": "offroad.patches.transformers_hybrid",
     **dict.fromkeys(_VLLM, "offroad.patches.vllm"),
+    **dict.fromkeys(_SGLANG_OMNI, "offroad.patches.sglang_omni"),
 }
 
 SHIMS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "shims")

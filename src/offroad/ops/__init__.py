@@ -1,4 +1,4 @@
-"""The canonical ops. Each is the function of the same name in its package, and all else is private.
+"""The canonical ops. Each is the function of the same name in its package; see docs/ops.md.
 
 from offroad.ops.attention import attention
 """
@@ -6,7 +6,7 @@ from offroad.ops.attention import attention
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["attention", "conv1d", "delta_rule", "norm", "rotary"]
+__all__ = ["attention", "conv1d", "delta_rule", "linear", "norm", "rotary"]
 
 # The packages that hold an `_op`, a `reference` and `cases`.
 _CHECKED = [*__all__, "delta_rule.prepare"]

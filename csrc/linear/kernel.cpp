@@ -1,0 +1,187 @@
+// x times the transpose of a weight matrix, as dot products along the weight's rows. An output is summed in
+// the same order whatever tile it falls in, so a row of x gives the same bits in any batch.
+#include "linear/unpack.h"
+
+namespace offroad::OFFROAD_ISA {
+namespace {
+
+// A tile of sums stays in registers. A panel of weight rows shares each span of x while that is in L1.
+constexpr int kTileOutputs = 3, kTileRows = kRegisters == 32 ? 8 : 3, kPanelOutputs = 24;
+
+bool uses_shorts(const Problem& p) {
+  return kHasShortMath && p.x.dtype != DType::f32 && (p.format == Weights::int8 || p.format == Weights::int4);
+}
+
+// A staged row is its padded items, then the scale of each span.
+struct Staging {
+  Index depth, scales, pitch;
+
+  explicit Staging(const Problem& p)
+      : depth(round_up(p.depth, kBlock)),
+        scales(depth * (uses_shorts(p) ? 2 : 4)),
+        pitch(round_up(scales + 4 * ceil_div(depth, 256), 128) + 64) {}  // odd in cache lines, against set conflicts
+};
+
+size_t staged_bytes(const Problem& p) { return p.rows * Staging(p).pitch; }
+
+// Returns the scale. NaN and infinity pass through it.
+float to_shorts(const float* items, Index count, char* to) {
+  Vec largest{}, poison{};
+  for (Index i = 0; i < count; i += kLanes) largest = max(abs(load(items + i)), largest), poison += load(items + i) * 0.0f;
+  const float most = fold_max(largest)[0], fault = fold_sum(poison)[0], factor = most > 1e-30f && fault == 0 ? 32767 / most : 0;
+  for (Index i = 0; i < count; i += kLanes) {
+    const Vec rounded = load(items + i) * factor + 12582912.0f;  // leaves the integer in the low bits
+    write(to + 2 * i, __builtin_convertvector((UVec)rounded, HalfBits));
+  }
+  return most / 32767 + fault;
+}
+
+void stage(const Problem& p, Index row) {
+  constexpr Index kSpan = ShortMath<false>::kSpan;
+  const Staging staging(p);
+  char* to = p.staged + row * staging.pitch;
+  for (Index k = 0; k < staging.depth; k += kSpan) {
+    alignas(64) float span[kSpan];
+    const Index count = lesser(kSpan, staging.depth - k), real = lesser(kSpan, p.depth - k);
+    float* items = uses_shorts(p) ? span : reinterpret_cast<float*>(to) + k;
+    fill_zero(items + count - kBlock, kBlock);
+    load_row(p.x.dtype, p.x.data + row * p.x.row + k * p.x.column, p.x.column, real, items);
+    if (uses_shorts(p)) write(to + staging.scales + 4 * (k / kSpan), to_shorts(items, count, to + 2 * k));
+    else if (p.format != Weights::f32 && p.format != Weights::f16) reorder_pairs<Alternate>(items, count);
+  }
+}
+
+// Some weight rows, and some staged rows of x, from the same item on.
+struct Tile {
+  const char *weights[kTileOutputs], *multipliers[kTileOutputs], *x, *scales;
+  Index pitch, ahead;  // `ahead` bytes from a weight is the one to fetch meanwhile
+};
+
+template <class Math, class Format, int Rows>
+__attribute__((noinline)) void multiply_tile(const Tile& tile, Index count, Vec* totals) {
+  using Operand = typename Math::Operand;
+  constexpr int kParts = 2 * kLanes / Math::kItems;
+  constexpr Index kBlockBytes = kBlock * Format::kBits / 8;
+  typename Math::Sum sums[kTileOutputs][Rows] = {};
+  for (Index block = 0; block < count / kBlock; ++block) {
+    const char* x = tile.x + block * (kBlock / Math::kItems * sizeof(Operand));
+    UNROLL for (int n = 0; n < kTileOutputs; ++n) prefetch(tile.weights[n] + block * kBlockBytes + tile.ahead, kBlockBytes);
+    UNROLL for (Index k = 0; k < kBlock; k += 2 * kLanes) {
+      Operand weights[kTileOutputs][kParts];
+      UNROLL for (int n = 0; n < kTileOutputs; ++n)
+        Format::unpack(tile.weights[n] + block * kBlockBytes, tile.multipliers[n] + block * 4, k, weights[n]);
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        UNROLL for (int m = 0; m < Rows; ++m) {
+          const Operand items = read<Operand>(x + m * tile.pitch + (k / Math::kItems + part) * sizeof(Operand));
+          UNROLL for (int n = 0; n < kTileOutputs; ++n) sums[n][m] = Math::multiply_add(sums[n][m], weights[n][part], items);
+        }
+      }
+    }
+  }
+  UNROLL for (int m = 0; m < Rows; ++m) {
+    const float scale = kParts == 1 ? read<float>(tile.scales + m * tile.pitch) : 1;
+    UNROLL for (int n = 0; n < kTileOutputs; ++n)
+      totals[m * kPanelOutputs + n] = Math::add_to(totals[m * kPanelOutputs + n], sums[n][m], scale);
+  }
+}
+
+// Tiles come in a few sizes, to keep the code small.
+template <class Math, class Format>
+void multiply_rows(Tile tile, Index rows, Index count, Vec* totals) {
+  while (rows > 0) {
+    const int taken = rows >= kTileRows ? kTileRows : kTileRows > 4 && rows >= 4 ? 4 : rows >= 2 ? 2 : 1;
+    if (taken == kTileRows) multiply_tile<Math, Format, kTileRows>(tile, count, totals);
+    else if (taken == 4) multiply_tile<Math, Format, lesser(4, kTileRows)>(tile, count, totals);
+    else if (taken == 2) multiply_tile<Math, Format, 2>(tile, count, totals);
+    else multiply_tile<Math, Format, 1>(tile, count, totals);
+    rows -= taken, totals += taken * kPanelOutputs, tile.x += taken * tile.pitch, tile.scales += taken * tile.pitch;
+  }
+}
+
+// Adds the items from k to the end of its span. A tile that overhangs the weights repeats their last row.
+template <class Math, class Format>
+void multiply_span(const Problem& p, const Staging& staging, Index first, Range rows, Index k, Index ahead, Vec* totals) {
+  constexpr Index kItemBytes = sizeof(Vec) / Math::kItems;
+  const Index end = lesser(k + Math::kSpan, Format::kBits == 4 ? staging.depth : p.depth), whole = (end - k) / kBlock * kBlock;
+  const char* x = p.staged + rows.begin * staging.pitch;
+  Tile tile{{}, {}, x + k * kItemBytes, x + staging.scales + 4 * (k / Math::kSpan), staging.pitch, ahead};
+  for (int n = 0; n < kTileOutputs; ++n) {
+    const Index output = lesser(first + n, p.outputs - 1);
+    tile.weights[n] = p.weight.data + output * p.weight.row + k * Format::kBits / 8;
+    tile.multipliers[n] = Format::kBits == 4 ? p.multipliers.data + output * p.multipliers.row + k / kGroup * 2 : tile.weights[n];
+  }
+  multiply_rows<Math, Format>(tile, length(rows), whole, totals);
+  if (k + whole == end) return;
+
+  char padded[kTileOutputs][kBlock * sizeof(float)] = {};
+  for (int n = 0; n < kTileOutputs; ++n) {
+    __builtin_memcpy(padded[n], tile.weights[n] + whole * Format::kBits / 8, (end - k - whole) * Format::kBits / 8);
+    tile.weights[n] = padded[n];
+  }
+  tile.x += whole * kItemBytes, tile.ahead = 0;
+  multiply_rows<Math, Format>(tile, length(rows), kBlock, totals);
+}
+
+// `totals` must be readable for a whole number of vectors.
+void finish(const Problem& p, Index row, Range outputs, const Vec* totals) {
+  for (Index first = outputs.begin; first < outputs.end; first += kLanes, totals += kLanes) {
+    const Index count = lesser(kLanes, outputs.end - first);
+    float y[kLanes], other[kLanes];
+    store(y, sum_each(totals));
+    if (p.scales.data) {
+      load_row(p.scales.dtype, p.scales.data + first * p.scales.column, p.scales.column, count, other);
+      store(y, load(y) * load(other));
+    }
+    if (p.bias.data) {
+      load_row(p.bias.dtype, p.bias.data + first * p.bias.column, p.bias.column, count, other);
+      store(y, load(y) + load(other));
+    }
+    store_row(p.out.dtype, p.out.data + row * p.out.row + first * p.out.column, p.out.column, count, y);
+  }
+}
+
+template <class Math, class Format>
+void multiply_as(const Problem& p, Range outputs) {
+  const Staging staging(p);
+  Vec totals[kTileRows * kPanelOutputs + kLanes] = {};
+  for (Index first = outputs.begin; first < outputs.end; first += kPanelOutputs) {
+    const Range panel{first, lesser(first + kPanelOutputs, outputs.end)};
+    for (Index row = 0; row < p.rows; row += kTileRows) {
+      const Range rows{row, lesser(row + kTileRows, p.rows)};
+      for (Index i = 0; i < length(rows) * kPanelOutputs; ++i) totals[i] = Vec{};
+      // Where all of x stays in L1, weights are streamed a whole row at a time.
+      const Index together = p.rows <= 2 ? kTileOutputs : kPanelOutputs;
+      const Index ahead = row > 0 ? 0 : together * p.weight.row;
+      for (Index part = panel.begin; part < panel.end; part += together)
+        for (Index k = 0; k < p.depth; k += Math::kSpan)
+          for (Index n = part; n < lesser(part + together, panel.end); n += kTileOutputs)
+            multiply_span<Math, Format>(p, staging, n, rows, k, ahead, totals + (n - first));
+      for (Index m = 0; m < length(rows); ++m) finish(p, row + m, panel, totals + m * kPanelOutputs);
+    }
+  }
+}
+
+template <class Format>
+void multiply_quantized(const Problem& p, Range outputs) {
+  if (!uses_shorts(p)) return multiply_as<FloatMath, Format>(p, outputs);
+#ifdef OFFROAD_ISA_AVX512
+  if (__builtin_cpu_supports("avx512vnni")) return multiply_as<ShortMath<true>, Format>(p, outputs);
+#endif
+  if constexpr (kHasShortMath) multiply_as<ShortMath<false>, Format>(p, outputs);
+}
+
+void multiply(const Problem& p, Range outputs) {
+  switch (p.format) {
+    case Weights::f32: return multiply_as<FloatMath, FloatWeights<F32>>(p, outputs);
+    case Weights::bf16: return multiply_as<FloatMath, FloatWeights<BF16>>(p, outputs);
+    case Weights::f16: return multiply_as<FloatMath, FloatWeights<F16>>(p, outputs);
+    case Weights::int8: return multiply_quantized<Int8Weights>(p, outputs);
+    case Weights::int4: return multiply_quantized<Int4Weights>(p, outputs);
+  }
+}
+
+}  // namespace
+
+extern const linear::Kernels linear_kernels = {kPanelOutputs, staged_bytes, stage, multiply};
+
+}  // namespace offroad::OFFROAD_ISA

@@ -1,0 +1,94 @@
+// The two kinds of arithmetic, and how each weight format is unpacked for them inside the inner loop.
+#pragma once
+
+#include "formats.h"
+#include "linear/problem.h"
+
+namespace offroad::OFFROAD_ISA {
+
+using namespace linear;
+
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+typedef int8_t PairBytes __attribute__((vector_size(kLanes * 2)));
+
+struct FloatMath {
+  using Operand = Vec;
+  using Sum = Vec;
+  static constexpr Index kItems = kLanes, kSpan = 512;  // of x: in a vector, and between visits to the totals
+  INLINE Sum multiply_add(Sum sum, Operand a, Operand b) { return sum + a * b; }
+  INLINE Vec add_to(Vec total, Sum sum, float) { return total + sum; }
+};
+
+// x as 16-bit integers, with a scale for each span. That is finer than bf16 or fp16, and has twice the
+// products an instruction. A lane sums 64 products of at most 8 * 127 * 32767, which just fits.
+#if defined(OFFROAD_ISA_AVX512) || defined(OFFROAD_ISA_AVX2)
+constexpr bool kHasShortMath = true;
+#else
+constexpr bool kHasShortMath = false;
+#endif
+
+template <bool Vnni>
+struct ShortMath {
+  using Operand = Shorts;
+  using Sum = IVec;
+  static constexpr Index kItems = 2 * kLanes, kSpan = 64 * kLanes;
+  INLINE Sum multiply_add(Sum sum, [[maybe_unused]] Operand a, [[maybe_unused]] Operand b) {
+#if defined(OFFROAD_ISA_AVX512)
+    if constexpr (Vnni) asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    else sum += (IVec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(OFFROAD_ISA_AVX2)
+    sum += (IVec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#endif
+    return sum;
+  }
+  INLINE Vec add_to(Vec total, Sum sum, float scale) { return total + to_float(sum) * scale; }
+};
+
+INLINE void widen(const char* from, Shorts& to) {
+#if defined(OFFROAD_ISA_AVX512)
+  to = (Shorts)_mm512_maskz_cvtepi8_epi16(~0u, read<__m256i>(from));
+#elif defined(OFFROAD_ISA_AVX2)
+  to = (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(from));
+#else
+  to = __builtin_convertvector(read<PairBytes>(from), Shorts);
+#endif
+}
+
+// Floats take the even items and then the odd, as load_pair does with bf16.
+INLINE void as_operands(Shorts items, Shorts (&to)[1]) { to[0] = items; }
+INLINE void as_operands(Shorts items, Vec (&to)[2]) {
+  to[0] = to_float((IVec)((UVec)items << 16) >> 16), to[1] = to_float((IVec)items >> 16);
+}
+
+// A format unpacks the 2 * kLanes weights from item k of a row. kBits is a weight's share of the row.
+template <class Format>
+struct FloatWeights {
+  static constexpr Index kBits = 8 * kSize<Format>;
+  INLINE void unpack(const char* row, const char*, Index k, Vec (&to)[2]) {
+    load_pair<Format>(row + k * kSize<Format>, to[0], to[1]);
+  }
+};
+
+struct Int8Weights {
+  static constexpr Index kBits = 8;
+  template <class Operands>
+  INLINE void unpack(const char* row, const char*, Index k, Operands& to) {
+    Shorts items;
+    widen(row + k, items);
+    as_operands(items, to);
+  }
+};
+
+struct Int4Weights {
+  static constexpr Index kBits = 4;
+  template <class Operands>
+  INLINE void unpack(const char* row, const char* multipliers, Index k, Operands& to) {
+    typedef uint16_t Unsigned __attribute__((vector_size(kLanes * 4)));
+    Shorts pairs;
+    widen(row + k / kBlock * kGroup + k % kGroup, pairs);
+    const Shorts codes = k % kBlock < kGroup ? (Shorts)((Unsigned)pairs << 12) >> 12 : pairs >> 4;
+    as_operands((Shorts)((Unsigned)codes * read<uint16_t>(multipliers + k / kGroup * 2)), to);
+  }
+};
+
+}  // namespace offroad::OFFROAD_ISA

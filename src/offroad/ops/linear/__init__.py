@@ -1,0 +1,38 @@
+"""A linear layer for a few rows at a time, with weights in any precision down to 4 bits."""
+
+import torch
+from torch import Tensor
+
+from offroad.ops._checks import InputError
+from offroad.ops._dispatch import Op
+from offroad.ops.linear import native, portable
+from offroad.ops.linear.call import Call, check_shapes, empty_results
+from offroad.ops.linear.rounding import Quantized, quantize
+
+__all__ = ["linear", "quantize"]
+
+_op = Op(
+    name="linear",
+    call_type=Call,
+    outputs=1,
+    check_shapes=check_shapes,
+    empty_results=empty_results,
+    portable=portable.run,
+    native=native.kernel,
+)
+
+
+def linear(
+    x: Tensor, weight: Tensor | Quantized, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`x @ weight.T + bias`, in `dtype` or that of `x`. The weight may have another dtype, or come from `quantize`."""
+    if not isinstance(x, Tensor) or x.dim() == 0:
+        raise InputError("x must be a tensor of shape (..., depth)")
+    if x.dim() != 2:
+        y = linear(x[None].flatten(0, -2), weight, bias, dtype=dtype)
+        return y.view(*x.shape[:-1], y.shape[1])
+    if not isinstance(weight, Quantized):
+        return _op(Call(x, weight, None, None, bias, dtype))[0]
+    if x.shape[1] != weight.shape[1]:
+        raise InputError(f"x has a depth of {x.shape[1]}, but weight has shape {weight.shape}")
+    return _op(Call(x, weight._codes, weight._scales, weight._multipliers, bias, dtype))[0]

@@ -1,0 +1,51 @@
+"""One linear call, and its rules. csrc/linear/bind.cpp reads the fields by position, and holds the same rules."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from offroad.ops._checks import FLOATS, Checks
+
+# An int4 block has BLOCK codes in two's complement: byte j holds code j, and code j + GROUP above it.
+# A weight is its code, times its group's whole multiplier, times its row's scale.
+GROUP, BLOCK = 32, 64
+
+
+class Call(NamedTuple):
+    x: Tensor  # (rows, depth)
+    weight: Tensor
+    scales: Tensor | None = None  # for int8 and int4
+    multipliers: Tensor | None = None  # for int4
+    bias: Tensor | None = None
+    dtype: torch.dtype | None = None
+    names: str = ""
+
+
+def empty_results(call: Call) -> tuple[Tensor]:
+    return (call.x.new_empty((call.x.shape[0], call.weight.shape[0]), dtype=call.dtype),)
+
+
+def check_shapes(call: Call) -> None:
+    check = Checks(call)
+    check.tensors()
+    check.needs("multipliers", "scales")
+    for field in ("x", "bias"):
+        check.dtype(field, FLOATS)
+    check.dtype("weight", FLOATS if call.scales is None else [torch.int8])
+    check.dtype("scales", [torch.float32])
+    check.dtype("multipliers", [torch.int16])
+    check.that(call.dtype in (None, *FLOATS), f"{{dtype}} must be {' or '.join(map(str, FLOATS))}")
+
+    check.shape("x", ["rows", "depth"])
+    depth = call.x.shape[1]
+    check.that(depth > 0, "{x} has an empty last axis")
+    blocks = -(-depth // BLOCK)
+    check.shape("weight", ["outputs", depth if call.multipliers is None else blocks * GROUP])
+    for field in ("scales", "bias"):
+        check.shape(field, call.weight.shape[:1])
+    check.shape("multipliers", [call.weight.shape[0], 2 * blocks])
+    for field in ("weight", "multipliers"):
+        rows = getattr(call, field)
+        if rows is not None and rows.shape[0] > 0 and rows.shape[1] > 1 and rows.stride(1) != 1:
+            check.fail(f"each row of {{{field}}} must be contiguous")

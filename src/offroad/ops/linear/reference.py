@@ -1,0 +1,19 @@
+"""The linear op in float64."""
+
+import torch
+from torch import Tensor
+
+from offroad.ops.linear.call import BLOCK, GROUP, Call
+
+
+def run(call: Call) -> tuple[Tensor]:
+    weight = call.weight.double()
+    if call.multipliers is not None:
+        item = torch.arange(call.x.shape[1], device="cpu")
+        nibble = (
+            call.weight.long()[:, item // BLOCK * GROUP + item % GROUP] >> (item % BLOCK // GROUP * 4)
+        ) & 15
+        weight = (torch.where(nibble < 8, nibble, nibble - 16) * call.multipliers[:, item // GROUP]).double()
+    if call.scales is not None:
+        weight = weight * call.scales.double()[:, None]
+    return (call.x.double() @ weight.T + (0 if call.bias is None else call.bias.double()),)

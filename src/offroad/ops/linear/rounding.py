@@ -1,0 +1,74 @@
+"""Rounds weights to 8 or 4 bits."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from offroad.ops._checks import FLOATS, InputError
+from offroad.ops.linear.call import BLOCK, GROUP
+
+_ITEMS_AT_ONCE = 1 << 18  # so that the fp32 copies stay in cache
+_LARGEST_MULTIPLIER = 127  # more would overflow the native kernel's sums
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A weight for `linear`. Its layout is private."""
+
+    _codes: Tensor
+    _scales: Tensor
+    _multipliers: Tensor | None
+    shape: tuple[int, int]
+
+    def to(self, device: torch.device | str) -> "Quantized":
+        multipliers = None if self._multipliers is None else self._multipliers.to(device)
+        return Quantized(self._codes.to(device), self._scales.to(device), multipliers, self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self._codes, self._scales, self._multipliers) if part is not None)
+
+
+def quantize(weight: Tensor, bits: int) -> Quantized:
+    """Round `weight` (outputs, depth) to 8 bits with a scale for each row, or 4 with one for each 32 weights."""
+    if bits not in (4, 8):
+        raise InputError(f"bits must be 4 or 8, not {bits!r}")
+    if (
+        not isinstance(weight, Tensor)
+        or weight.dim() != 2
+        or weight.dtype not in FLOATS
+        or weight.shape[1] == 0
+    ):
+        raise InputError("weight must be a float32, bfloat16 or float16 tensor of shape (outputs, depth)")
+    outputs, depth = weight.shape
+    blocks = -(-depth // BLOCK)
+    codes = weight.new_empty((outputs, depth if bits == 8 else blocks * GROUP), dtype=torch.int8)
+    scales = weight.new_empty(outputs, dtype=torch.float32)
+    multipliers = None if bits == 8 else weight.new_empty((outputs, 2 * blocks), dtype=torch.int16)
+    step = max(_ITEMS_AT_ONCE // depth, 1)
+    for first in range(0, outputs, step):
+        rows = slice(first, first + step)
+        values = weight[rows].detach().float()
+        if multipliers is None:
+            scales[rows] = values.abs().amax(1) / 127
+            codes[rows] = _divided(values, scales[rows, None]).round_()
+        else:
+            codes[rows], scales[rows], multipliers[rows] = _to_4_bits(values, blocks)
+    return Quantized(codes, scales, multipliers, (outputs, depth))
+
+
+def _divided(values: Tensor, steps: Tensor) -> Tensor:
+    return values / torch.where(steps == 0, 1, steps)
+
+
+def _to_4_bits(values: Tensor, blocks: int) -> tuple[Tensor, Tensor, Tensor]:
+    groups = torch.nn.functional.pad(values, (0, blocks * BLOCK - values.shape[1])).unflatten(1, (-1, GROUP))
+    # Codes run from -8 to 7, so a group's step takes the sign that puts its largest weight at -8.
+    low, high = groups.amin(2), groups.amax(2)
+    steps = torch.where(-low > high, low, high) / -8
+    scales = steps.abs().amax(1, keepdim=True) / _LARGEST_MULTIPLIER
+    multipliers = _divided(steps.abs(), scales).round().clamp(1, _LARGEST_MULTIPLIER) * steps.sign()
+    codes = _divided(groups, (multipliers * scales)[..., None]).round_().clamp_(-8, 7)
+    below, above = codes.unflatten(1, (-1, 2)).unbind(2)
+    return (above * 16 + below % 16).flatten(1), scales[:, 0], multipliers

@@ -1,0 +1,124 @@
+"""Reads reference recordings, and writes audio files."""
+
+import hashlib
+import io
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import soxr
+import torch
+from torch import Tensor
+
+from offroad.ops._checks import InputError
+from offroad.speech import text as texts
+
+SAMPLE_RATE = 44100
+MOST_REFERENCE_SECONDS = 120  # for all the references of one request
+
+# Suffix: libsndfile's format and subtype, and the sample rate. Opus has no 44.1 kHz.
+FORMATS = {
+    ".wav": ("WAV", "PCM_16", SAMPLE_RATE),
+    ".flac": ("FLAC", "PCM_16", SAMPLE_RATE),
+    ".mp3": ("MP3", "MPEG_LAYER_III", SAMPLE_RATE),
+    ".opus": ("OGG", "OPUS", 48000),
+}
+
+
+class Reference:
+    """A recording of a voice, as a path or a file's bytes, and what is said in it."""
+
+    def __init__(self, audio: str | os.PathLike[str] | bytes, text: str) -> None:
+        if not isinstance(audio, str | os.PathLike | bytes):
+            raise InputError(f"a reference's audio must be a path or bytes, not {type(audio).__name__}")
+        name = "the reference" if isinstance(audio, bytes) else f"the reference {os.fspath(audio)}"
+        texts.check(text, f"the transcript of {name}")
+        self.text = text
+        self._samples = _read(audio, name)
+        self._digest = hashlib.sha256(self._samples.numpy().tobytes()).digest()
+
+
+def check_total(references: list[Reference]) -> None:
+    seconds = sum(len(reference._samples) for reference in references) / SAMPLE_RATE
+    if seconds > MOST_REFERENCE_SECONDS + 0.001:
+        raise InputError(
+            f"the references last {seconds:.0f} seconds in all, and the limit is {MOST_REFERENCE_SECONDS}"
+        )
+
+
+def _read(audio: str | os.PathLike[str] | bytes, name: str) -> Tensor:
+    """Mono at 44.1 kHz, with no change of loudness."""
+    try:
+        with io.BytesIO(audio) if isinstance(audio, bytes) else open(audio, "rb") as stream:
+            samples, rate = _mono(stream if stream.seekable() else io.BytesIO(stream.read()), name)
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}") from error
+    except soundfile.LibsndfileError as error:
+        raise InputError(
+            f"{name} cannot be read as wav, flac, mp3, ogg or opus audio: {error.error_string}"
+        ) from error
+    if not np.isfinite(samples).all():
+        raise InputError(f"{name} has samples that are not finite")
+    if rate != SAMPLE_RATE:
+        samples = soxr.resample(samples, rate, SAMPLE_RATE)
+    if len(samples) == 0:
+        raise InputError(f"{name} holds no audio")
+    return torch.from_numpy(samples)
+
+
+def _mono(stream: io.BufferedIOBase, name: str) -> tuple[np.ndarray, int]:
+    # A header's length may be missing or wrong, so the limit is applied to what is read.
+    with soundfile.SoundFile(_Nameless(stream)) as file:
+        blocks, count = [np.zeros(0, np.float32)], 0
+        while len(block := file.read(1 << 16, "float32", always_2d=True)):
+            blocks.append(block.mean(1))
+            if (count := count + len(block)) > MOST_REFERENCE_SECONDS * file.samplerate:
+                raise InputError(
+                    f"{name} is too long: the limit is {MOST_REFERENCE_SECONDS} seconds, and 10 to 30 work best"
+                )
+        return np.concatenate(blocks), file.samplerate
+
+
+class _Nameless:
+    """A stream whose format soundfile must find from its contents, not from its suffix."""
+
+    def __init__(self, stream: io.BufferedIOBase) -> None:
+        self.readinto, self.seek, self.tell = stream.readinto, stream.seek, stream.tell
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Callable[[Tensor], None]]:
+    """Gives a function that appends samples. The file appears whole when the block ends, or not at all."""
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"the output file must end in {', '.join(FORMATS)}, but is {path}")
+    kind, subtype, rate = FORMATS[path.suffix.lower()]
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise InputError(f"cannot write {path}: it is not a file")
+    partial = target.with_name(f".offroad-{secrets.token_hex(6)}.part")
+    resampler = soxr.ResampleStream(SAMPLE_RATE, rate, 1) if rate != SAMPLE_RATE else None
+    try:
+        descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o666)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    try:
+        with (
+            open(descriptor, "rb"),
+            soundfile.SoundFile(descriptor, "w", rate, 1, subtype, format=kind, closefd=False) as file,
+        ):
+
+            def append(samples: Tensor, last: bool = False) -> None:
+                values = samples.numpy()
+                file.write((resampler.resample_chunk(values, last) if resampler else values).clip(-1, 1))
+
+            yield append
+            append(torch.zeros(0, dtype=torch.float32), last=True)
+        os.replace(partial, target)
+    except soundfile.LibsndfileError as error:
+        raise InputError(f"cannot write {path}: {error.error_string}") from error
+    finally:
+        partial.unlink(missing_ok=True)

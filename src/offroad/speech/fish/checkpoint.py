@@ -1,0 +1,133 @@
+"""Finds a checkpoint's files, checks them, and reads them a tensor at a time. Nothing in them is run."""
+
+import json
+import os
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from offroad.ops._checks import InputError
+from offroad.speech.fish import config
+from offroad.speech.fish.config import Shapes
+
+DEFAULT = "fishaudio/s2-pro"
+
+_INDEX, _SINGLE, _CODEC = "model.safetensors.index.json", "model.safetensors", "codec.pth"
+_AGAIN = "it may be cut short or damaged, so download it again"
+
+
+def locate(model: str | os.PathLike[str]) -> Path:
+    """A folder, or a download from the Hugging Face Hub."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if not isinstance(model, str) or folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
+        raise InputError(f"the model {str(model)!r} is neither a folder nor a hub name such as {DEFAULT}")
+    try:
+        # The config comes first, so that a wrong name does not fetch gigabytes.
+        config.parse(_read_json(Path(huggingface_hub.hf_hub_download(model, "config.json"))))
+        wanted = ["config.json", "tokenizer.json", _INDEX, _CODEC, "model*.safetensors"]
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
+    except InputError:
+        raise
+    except Exception as error:  # the hub client passes on those of its HTTP library
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(
+            f"the model {model!r} is not a folder, and fetching it from the Hugging Face Hub failed: {reason}"
+        ) from error
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise InputError(f"the checkpoint in {path.parent} has no {path.name}")
+    return path
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(_existing(path).read_bytes())
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}); {_AGAIN}") from error
+
+
+def check_layout(what: str, found: Shapes, wanted: Shapes) -> None:
+    for name, shape in wanted.items():
+        if name not in found:
+            raise InputError(f"{what} lacks the tensor {name}")
+        if found[name] != shape:
+            raise InputError(
+                f"in {what}, {name} has shape {list(found[name])}, but should have {list(shape)}"
+            )
+    if extra := sorted(found.keys() - wanted.keys()):
+        raise InputError(f"{what} has a tensor that the model has no place for, {extra[0]}")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = config.parse(_read_json(folder / "config.json"))
+        self._files: dict[str, Path] = {}
+        shapes: Shapes = {}
+        for path in self._shards():
+            try:
+                with safe_open(_existing(path), "pt") as file:
+                    for name in file.keys():  # noqa: SIM118
+                        header = file.get_slice(name)
+                        if header.get_dtype() not in ("BF16", "F16", "F32"):
+                            raise InputError(
+                                f"in {path}, {name} has dtype {header.get_dtype()}, not BF16, F16 or F32"
+                            )
+                        self._files[name], shapes[name] = path, tuple(header.get_shape())
+            except SafetensorError as error:
+                raise InputError(f"{path} cannot be read ({error}); {_AGAIN}") from error
+        check_layout(f"the checkpoint in {folder}", shapes, self.config.shapes())
+
+    def _shards(self) -> list[Path]:
+        if not (self.folder / _INDEX).exists():
+            return [self.folder / _SINGLE]
+        index = _read_json(self.folder / _INDEX)
+        names = index.get("weight_map") if isinstance(index, dict) else None
+        if not isinstance(names, dict) or not all(
+            isinstance(name, str) and Path(name).name == name for name in names.values()
+        ):
+            raise InputError(f"{self.folder / _INDEX} must have a weight_map that names files beside it")
+        return [self.folder / name for name in sorted(set(names.values()))]
+
+    def tensor(self, name: str) -> Tensor:
+        """Each has a mapping of its own, so that its pages leave this process once it is dropped."""
+        with safe_open(self._files[name], "pt") as file:
+            return file.get_tensor(name)
+
+    def tokenizer(self) -> Tokenizer:
+        path = _existing(self.folder / "tokenizer.json")
+        try:
+            return Tokenizer.from_file(str(path))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise InputError(f"{path} cannot be read ({error}); {_AGAIN}") from error
+
+    def codec(self) -> dict[str, Tensor]:
+        """Mapped, not read."""
+        path = _existing(self.folder / _CODEC)
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            raise InputError(
+                f"{path} holds more than tensors, and offroad runs no code from a checkpoint"
+            ) from error
+        except (RuntimeError, EOFError, OSError, ValueError) as error:
+            raise InputError(f"{path} cannot be read; {_AGAIN}") from error
+        state = state.get("state_dict", state) if isinstance(state, dict) else None
+        if not isinstance(state, dict):
+            raise InputError(f"{path} is not a state dict")
+        tensors = {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
+        prefix = "generator." * any(name.startswith("generator.") for name in tensors)
+        return {
+            name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)
+        }

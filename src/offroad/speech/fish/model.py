@@ -1,0 +1,101 @@
+"""The two transformers: the slow one picks a frame's first code, and the fast one the others."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offroad.ops import _extension
+from offroad.ops.linear import linear, quantize
+from offroad.ops.linear.rounding import Quantized
+from offroad.speech.fish.config import FAST, SLOW, Config
+from offroad.speech.fish.transformer import Transformer, rope_table
+
+# Bits for the slow and the fast model. Four bits ruin the fast one.
+QUANTIZED = {"int8": (8, 8), "int4": (4, 8)}
+
+
+class Model(nn.Module):
+    def __init__(
+        self,
+        config: Config,
+        read: Callable[[str], Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        weights: str | None,
+        positions: int,
+    ) -> None:
+        super().__init__()
+        self.config, self.device, self.dtype, self.positions = config, device, dtype, positions
+        # The native kernel widens weights as it reads them, so they stay as they lie in the file.
+        as_stored = device.type == "cpu" and _extension.module is not None
+
+        def place(tensor: Tensor, bits: int = 0) -> Any:
+            if tensor.dim() == 1:
+                return tensor.float().to(device, copy=True)
+            if bits:
+                return quantize(tensor, bits).to(device)
+            return tensor if as_stored else tensor.to(dtype).to(device)
+
+        slow_bits, fast_bits = QUANTIZED[weights] if weights else (0, 0)
+        self.slow = Transformer(config.slow, lambda name: place(read(f"{SLOW}.{name}"), slow_bits))
+        self.fast = Transformer(config.fast, lambda name: place(read(f"{FAST}.{name}"), fast_bits))
+        self.fast_head: Tensor | Quantized = place(read(f"{FAST}.output.weight"), fast_bits)
+        self.fast_embeddings: Tensor = place(read(f"{FAST}.embeddings.weight"))
+        self.code_embeddings: Tensor = place(read(f"{FAST}.codebook_embeddings.weight"))
+        embeddings = read(f"{SLOW}.embeddings.weight")
+        self.embeddings: Tensor = place(embeddings)
+
+        # The only tokens that may be chosen, in the order of their ids, which is how ties are broken.
+        choices = sorted(
+            [config.stop_token, *range(config.first_semantic, config.first_semantic + config.codebook_size)]
+        )
+        self.head: Tensor = place(embeddings[choices])
+        self.stop_choice = choices.index(config.stop_token)
+        self.code_offsets = (torch.arange(config.codebooks) * config.codebook_size).to(device)
+        self.slow_rope, self.fast_rope = (
+            [
+                table.to(dtype).to(device)
+                for table in rope_table(torch.arange(count), sizes.head_dim, sizes.rope_base)
+            ]
+            for sizes, count in ((config.slow, positions), (config.fast, config.codebooks))
+        )
+
+    def embed(self, tokens: Tensor, codes: Tensor) -> Tensor:
+        """fp32 inputs for tokens (n,) with codes (n, codebooks), which count only at semantic tokens."""
+        config, text = self.config, self.embeddings[tokens].float()
+        speech = (text + self.code_embeddings[codes + self.code_offsets].float().sum(1)) / (
+            config.codebooks + 1
+        ) ** 0.5
+        is_speech = (tokens >= config.first_semantic) & (
+            tokens < config.first_semantic + config.codebook_size
+        )
+        return torch.where(is_speech[:, None], speech, text)
+
+    def hidden(self, x: Tensor, caches: Sequence[tuple[Tensor, Tensor]], **where: Any) -> Tensor:
+        return self.slow(x, caches, rotary_cos=self.slow_rope[0], rotary_sin=self.slow_rope[1], **where)
+
+    def choice_logits(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, self.head, dtype=torch.float32)
+
+    def code_of(self, choice: Tensor) -> Tensor:
+        """A choice as a frame's first code. The stop token gives `codebook_size`."""
+        return torch.where(
+            choice == self.stop_choice, self.config.codebook_size, choice - (choice > self.stop_choice).long()
+        )
+
+    def frame(self, hidden: Tensor, first: Tensor, choose: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """All codes (batch, codebooks). `choose` picks one from the logits for a codebook."""
+        batch, codes = hidden.shape[0], [first]
+        caches = self.fast.new_caches(batch, self.config.codebooks, self.dtype)
+        held = first.new_zeros(batch, dtype=torch.int32)
+        # Nothing is read from position 0, so it goes through together with position 1.
+        x = torch.stack([hidden.float(), self.fast_embeddings[first].float()], 1)
+        for codebook in range(1, self.config.codebooks):
+            out = self.fast(
+                x, caches, seqlens_k=held, rotary_cos=self.fast_rope[0], rotary_sin=self.fast_rope[1]
+            )
+            codes.append(choose(linear(out[:, -1], self.fast_head, dtype=torch.float32), codebook))
+            held, x = held + x.shape[1], self.fast_embeddings[codes[-1], None]
+        return torch.stack(codes, 1)

@@ -1,0 +1,47 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from offroad.ops.linear import linear, quantize
+
+
+def rounded(weight, bits):
+    return quantize(weight, bits) if bits else weight
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.01), (4, 0.1)])
+def test_quantised_weights_are_close_and_small(bits, error, backend):
+    weight = torch.randn(300, 1000) * torch.rand(300, 1)
+    weight[7] = 0
+    small = quantize(weight, bits)
+    got = linear(torch.eye(1000), small).T
+    assert (got - weight).norm() / weight.norm() < error and not got[7].any()
+    assert small.nbytes < weight.numel() * (bits + 0.7) / 8
+
+
+@pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_has_the_same_bits_in_any_batch(bits, dtype, isa):
+    x, weight = torch.randn(19, 2600).to(dtype), rounded(torch.randn(333, 2600).bfloat16(), bits)
+    whole = linear(x, weight, dtype=torch.float32)
+    for size in (1, 2, 5, 16):
+        assert torch.equal(
+            torch.cat([linear(part, weight, dtype=torch.float32) for part in x.split(size)]), whole
+        )
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_extreme_activations(bits, backend):
+    """The largest sums must not overflow, an outlier must not swamp the rest, and NaN must show."""
+    x, weight = torch.ones(4, 4096).bfloat16(), quantize(-torch.ones(2, 4096), bits)
+    x[1, 5], x[2, 9], x[3] = 1024, torch.nan, 0
+    want = -x.float().sum(1, keepdim=True).expand(4, 2)
+    assert_close(linear(x, weight, dtype=torch.float32), want, rtol=1e-3, atol=0, equal_nan=True)
+
+
+def test_leading_axes_and_bad_input(backend):
+    x, weight = torch.randn(2, 3, 40), torch.randn(5, 40)
+    assert_close((linear(x, weight), linear(x[0, 0], weight)), (x @ weight.T, weight @ x[0, 0]))
+    for bad in (weight[:, :39], quantize(weight[:, :39], 4), weight.T.contiguous().T):
+        with pytest.raises(ValueError, match="weight"):
+            linear(x, bad)
