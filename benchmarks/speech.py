@@ -160,7 +160,8 @@ def main():
             for pair in zip(found["logits"], results[None]["logits"], strict=True)
         ]
         cells = [
-            weights or "bf16", f"{found[1]:.2f}", f"{found[8]:.1f} ({found[8] / found[1]:.1f}x)", f"{found['rate'] / 1e9:.0f}",
+            weights or "bf16", f"{found[1]:.2f}", f"{found[8]:.1f} ({found[8] / found[1]:.1f}x)",
+            f"{found['rate'] / 1e9:.0f}",
             f"{found['rate'] / found['bandwidth']:.0%} of {found['bandwidth'] / 1e9:.0f}", f"{found['rtf']:.1f}",
             f"{found['first audio']:.1f}", f"{found['load']:.0f}", f"{found['peak'] / 1e9:.1f}", *kl,
         ]  # fmt: skip

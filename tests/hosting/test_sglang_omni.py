@@ -27,7 +27,8 @@ torch.testing.assert_close(logits(decoder.forward_kvcached), case.out3, **case.c
 assert offroad.report()["calls"] == [dict(op="attention", backend="native", device="cpu", count=20)]
 assert "drifted" not in [row["status"] for row in offroad.report()["patches"]]
 
-q, (k, v), caches, held = torch.randn(2, 1, 8, 32), torch.randn(2, 2, 1, 2, 32), torch.randn(2, 2, 11, 2, 32), torch.tensor([4, 4]).int()
+q, (k, v), caches = torch.randn(2, 1, 8, 32), torch.randn(2, 2, 1, 2, 32), torch.randn(2, 2, 11, 2, 32)
+held = torch.tensor([4, 4]).int()
 def attend(q, k_cache, v_cache, k, v, held):
     return module.flash_attn_kvcache_op(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, cache_seqlens=held, causal=True)
 fresh = lambda: [x.clone() for x in (q, *caches, k, v, held)]

@@ -109,6 +109,6 @@ def test_one_clear_message_and_no_change(speak, tmp_path, arguments, message):
 
 
 def test_without_the_extra():
-    source = "import sys, offroad.cli; sys.modules['soxr'] = None; sys.exit(offroad.cli.main(['speak', 'Hi', '--out', 'a.wav']))"
-    result = python(source, check=False)
+    source = "import sys, offroad.cli; sys.modules['soxr'] = None; sys.exit(offroad.cli.main())"
+    result = python(source, "speak", "Hi", "--out", "a.wav", check=False)
     assert result.returncode == 1 and "[speech]" in result.stderr and "Traceback" not in result.stderr

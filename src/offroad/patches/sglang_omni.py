@@ -40,10 +40,10 @@ def _vendor_works(module: str, kind: str, index: int | None) -> bool:
 def _vendor_test(module: str) -> Callable[[Tensor], bool]:
     known = functools.cache(functools.partial(_vendor_works, module))
 
-    @torch.compiler.assume_constant_result
     def works(kind: str, index: int | None) -> bool:
         return known(kind, index)
 
+    torch.compiler.assume_constant_result(works)
     return lambda q: _state.backend is None and works(q.device.type, q.device.index)
 
 

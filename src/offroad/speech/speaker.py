@@ -90,7 +90,7 @@ class Speaker:
     ) -> Generator[Tensor, None, None]:
         """Checks everything now, and does the work as it is asked for."""
         texts.check(text)
-        voices = [references] if isinstance(references, Reference) else list(references)
+        voices = list(references)
         if not all(isinstance(voice, Reference) for voice in voices):
             raise InputError(
                 "references must be Reference objects, as in Reference('voice.wav', 'What it says.')"
