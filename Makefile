@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+# Two test processes at a time. Idle OpenMP threads must sleep, or each would spin against the other.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 CSRC := CMakeLists.txt $(shell find csrc -type f)
 
 .PHONY: setup demo test sanitize lint bench
@@ -11,7 +13,7 @@ demo: setup
 	$(BIN)/offroad run --report examples/chat.py
 
 test: setup $(addprefix build/upstream/.,flash vllm vllm15 ascend conv fla triton omni omni1) build/vllm-env/.ready
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Python is not built with the sanitizers, so their run times are preloaded. It frees little at exit.
 sanitize: setup
@@ -19,7 +21,7 @@ sanitize: setup
 		-DPython_EXECUTABLE=$(abspath $(BIN)/python) -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 	cmake --build build/sanitize --parallel 2
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -m kernel --capture=sys -q \
+		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -m kernel --capture=sys -q \
 		--native-module=$$(ls build/sanitize/_native*.so) tests/ops tests/shims tests/test_golden.py
 
 lint: setup

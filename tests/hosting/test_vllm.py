@@ -108,7 +108,6 @@ def skeleton(folder, release, triton=False, device="cpu"):
     """A release's real kernel modules, under packages emptied of all that needs its other dependencies."""
     root = UPSTREAM / release / "vllm"
     packages = [
-        "",
         "model_executor",
         "model_executor/layers",
         "model_executor/layers/mamba",
@@ -116,14 +115,16 @@ def skeleton(folder, release, triton=False, device="cpu"):
         "v1/attention",
     ]
     files = {f"vllm/{name}/__init__.py": f"__path__.append({str(root / name)!r})" for name in packages}
-    files["vllm/__init__.py"] += "\nfrom ._version import __version__"
+    files["vllm/__init__.py"] = f"__path__.append({str(root)!r})\nfrom ._version import __version__"
     files["vllm/platforms.py"] = f"""
         from unittest.mock import MagicMock
         current_platform = MagicMock(device_type="{device}", is_cpu=lambda: False, is_cuda_alike=lambda: False)
     """
-    files["vllm/triton_utils.py"] = (
-        f"from unittest.mock import MagicMock\ntl, tldevice, triton, HAS_TRITON = *[MagicMock()] * 3, {triton}"
-    )
+    files["vllm/triton_utils.py"] = f"""
+        from unittest.mock import MagicMock
+        tl, tldevice, triton, HAS_TRITON = MagicMock(), MagicMock(), MagicMock(), {triton}
+        triton.runtime.driver.active.get_current_target().backend = "cpu"
+    """
     files["vllm/v1/attention/backends/__init__.py"] = ""
     files["vllm/v1/attention/backends/utils.py"] = "PAD_SLOT_ID, NULL_BLOCK_ID = -1, 0"
     files["vllm/utils/__init__.py"] = ""
