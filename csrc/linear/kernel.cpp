@@ -6,7 +6,7 @@ namespace offroad::OFFROAD_ISA {
 namespace {
 
 // A tile of sums stays in registers. A panel of weight rows shares each span of x while that is in L1.
-constexpr int kTileOutputs = 3, kTileRows = kRegisters == 32 ? 8 : 3, kPanelOutputs = 24;
+constexpr int kTileOutputs = 3, kTileRows = kRegisters == 32 ? 8 : 3, kPanelOutputs = 24, kStreamedRows = 2;
 
 bool uses_shorts(const Problem& p) {
   return kHasShortMath && p.x.dtype != DType::f32 && (p.format == Weights::int8 || p.format == Weights::int4);
@@ -54,18 +54,25 @@ void stage(const Problem& p, Index row) {
 // Some weight rows, and some staged rows of x, from the same item on.
 struct Tile {
   const char *weights[kTileOutputs], *multipliers[kTileOutputs], *x, *scales;
-  Index pitch, ahead;  // `ahead` bytes from a weight is the one to fetch meanwhile
+  Index pitch;
+};
+
+// How a tile lies among the weights and among the totals, and how far ahead, in bytes, to fetch weights.
+struct Walk {
+  Index output_gap, total_gap, row_gap, ahead;
 };
 
 template <class Math, class Format, int Rows>
-__attribute__((noinline)) void multiply_tile(const Tile& tile, Index count, Vec* totals) {
+INLINE void multiply_tile(const Tile& tile, const Walk& walk, Index count, Vec* totals) {
   using Operand = typename Math::Operand;
   constexpr int kParts = 2 * kLanes / Math::kItems;
   constexpr Index kBlockBytes = kBlock * Format::kBits / 8;
   typename Math::Sum sums[kTileOutputs][Rows] = {};
   for (Index block = 0; block < count / kBlock; ++block) {
     const char* x = tile.x + block * (kBlock / Math::kItems * sizeof(Operand));
-    UNROLL for (int n = 0; n < kTileOutputs; ++n) prefetch(tile.weights[n] + block * kBlockBytes + tile.ahead, kBlockBytes);
+    UNROLL for (int n = 0; n < kTileOutputs; ++n)
+      UNROLL for (Index i = 0; i < kBlockBytes; i += 64)  // into L1 for a stream, and L2 for the next panel
+        __builtin_prefetch(tile.weights[n] + block * kBlockBytes + walk.ahead + i, 0, Rows <= kStreamedRows ? 3 : 2);
     UNROLL for (Index k = 0; k < kBlock; k += 2 * kLanes) {
       Operand weights[kTileOutputs][kParts];
       UNROLL for (int n = 0; n < kTileOutputs; ++n)
@@ -80,37 +87,40 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, Index count, Vec*
   }
   UNROLL for (int m = 0; m < Rows; ++m) {
     const float scale = kParts == 1 ? read<float>(tile.scales + m * tile.pitch) : 1;
-    UNROLL for (int n = 0; n < kTileOutputs; ++n)
-      totals[m * kPanelOutputs + n] = Math::add_to(totals[m * kPanelOutputs + n], sums[n][m], scale);
+    UNROLL for (int n = 0; n < kTileOutputs; ++n) {
+      Vec& total = totals[m * walk.row_gap + n * walk.total_gap];
+      total = Math::add_to(total, sums[n][m], scale);
+    }
   }
 }
 
 // Tiles come in a few sizes, to keep the code small.
 template <class Math, class Format>
-void multiply_rows(Tile tile, Index rows, Index count, Vec* totals) {
+__attribute__((noinline)) void multiply_rows(Tile tile, const Walk& walk, Index rows, Index count, Vec* totals) {
   while (rows > 0) {
     const int taken = rows >= kTileRows ? kTileRows : kTileRows > 4 && rows >= 4 ? 4 : rows >= 2 ? 2 : 1;
-    if (taken == kTileRows) multiply_tile<Math, Format, kTileRows>(tile, count, totals);
-    else if (taken == 4) multiply_tile<Math, Format, lesser(4, kTileRows)>(tile, count, totals);
-    else if (taken == 2) multiply_tile<Math, Format, 2>(tile, count, totals);
-    else multiply_tile<Math, Format, 1>(tile, count, totals);
-    rows -= taken, totals += taken * kPanelOutputs, tile.x += taken * tile.pitch, tile.scales += taken * tile.pitch;
+    if (taken == kTileRows) multiply_tile<Math, Format, kTileRows>(tile, walk, count, totals);
+    else if (taken == 4) multiply_tile<Math, Format, lesser(4, kTileRows)>(tile, walk, count, totals);
+    else if (taken == 2) multiply_tile<Math, Format, 2>(tile, walk, count, totals);
+    else multiply_tile<Math, Format, 1>(tile, walk, count, totals);
+    rows -= taken, totals += taken * walk.row_gap, tile.x += taken * tile.pitch, tile.scales += taken * tile.pitch;
   }
 }
 
 // Adds the items from k to the end of its span. A tile that overhangs the weights repeats their last row.
 template <class Math, class Format>
-void multiply_span(const Problem& p, const Staging& staging, Index first, Range rows, Index k, Index ahead, Vec* totals) {
+INLINE void multiply_span(const Problem& p, const Staging& staging, Index first, Range rows, Index k, const Walk& walk, Vec* totals) {
   constexpr Index kItemBytes = sizeof(Vec) / Math::kItems;
   const Index end = lesser(k + Math::kSpan, Format::kBits == 4 ? staging.depth : p.depth), whole = (end - k) / kBlock * kBlock;
   const char* x = p.staged + rows.begin * staging.pitch;
-  Tile tile{{}, {}, x + k * kItemBytes, x + staging.scales + 4 * (k / Math::kSpan), staging.pitch, ahead};
+  Tile tile{{}, {}, x + k * kItemBytes, x + staging.scales + 4 * (k / Math::kSpan), staging.pitch};
   for (int n = 0; n < kTileOutputs; ++n) {
-    const Index output = lesser(first + n, p.outputs - 1);
+    const Index output = lesser(first + n * walk.output_gap, p.outputs - 1);
     tile.weights[n] = p.weight.data + output * p.weight.row + k * Format::kBits / 8;
     tile.multipliers[n] = Format::kBits == 4 ? p.multipliers.data + output * p.multipliers.row + k / kGroup * 2 : tile.weights[n];
   }
-  multiply_rows<Math, Format>(tile, length(rows), whole, totals);
+  if (length(rows) == 1) multiply_tile<Math, Format, 1>(tile, walk, whole, totals);  // a call would break the stream
+  else multiply_rows<Math, Format>(tile, walk, length(rows), whole, totals);
   if (k + whole == end) return;
 
   char padded[kTileOutputs][kBlock * sizeof(float)] = {};
@@ -118,8 +128,8 @@ void multiply_span(const Problem& p, const Staging& staging, Index first, Range 
     __builtin_memcpy(padded[n], tile.weights[n] + whole * Format::kBits / 8, (end - k - whole) * Format::kBits / 8);
     tile.weights[n] = padded[n];
   }
-  tile.x += whole * kItemBytes, tile.ahead = 0;
-  multiply_rows<Math, Format>(tile, length(rows), kBlock, totals);
+  tile.x += whole * kItemBytes;
+  multiply_rows<Math, Format>(tile, walk, length(rows), kBlock, totals);
 }
 
 // `totals` must be readable for a whole number of vectors.
@@ -140,22 +150,40 @@ void finish(const Problem& p, Index row, Range outputs, const Vec* totals) {
   }
 }
 
+// With a row or two of x, memory is the limit, and it is fastest read as a few long streams.
+template <class Math, class Format>
+void multiply_in_streams(const Problem p, Range outputs) {
+  const Staging staging(p);
+  const Walk walk{ceil_div(length(outputs), kTileOutputs), kLanes, kTileOutputs * kLanes, 2048};
+  for (Index first = 0; first < walk.output_gap; first += kLanes) {
+    const Index count = lesser(kLanes, walk.output_gap - first);
+    Vec totals[kStreamedRows * kTileOutputs * kLanes];
+    for (Index i = 0; i < p.rows * walk.row_gap; ++i) totals[i] = Vec{};
+    for (Index i = 0; i < count; ++i)
+      for (Index k = 0; k < p.depth; k += Math::kSpan)
+        multiply_span<Math, Format>(p, staging, outputs.begin + first + i, {0, p.rows}, k, walk, totals + i);
+    for (Index n = 0; n < kTileOutputs; ++n) {
+      const Index begin = outputs.begin + n * walk.output_gap + first;
+      for (Index m = 0; m < p.rows; ++m)
+        finish(p, m, {begin, lesser(begin + count, outputs.end)}, totals + m * walk.row_gap + n * kLanes);
+    }
+  }
+}
+
 template <class Math, class Format>
 void multiply_as(const Problem& p, Range outputs) {
+  if (p.rows <= kStreamedRows) return multiply_in_streams<Math, Format>(p, outputs);
   const Staging staging(p);
   Vec totals[kTileRows * kPanelOutputs + kLanes] = {};
   for (Index first = outputs.begin; first < outputs.end; first += kPanelOutputs) {
     const Range panel{first, lesser(first + kPanelOutputs, outputs.end)};
     for (Index row = 0; row < p.rows; row += kTileRows) {
       const Range rows{row, lesser(row + kTileRows, p.rows)};
+      const Walk walk{1, 1, kPanelOutputs, row > 0 ? 0 : kPanelOutputs * p.weight.row};
       for (Index i = 0; i < length(rows) * kPanelOutputs; ++i) totals[i] = Vec{};
-      // Where all of x stays in L1, weights are streamed a whole row at a time.
-      const Index together = p.rows <= 2 ? kTileOutputs : kPanelOutputs;
-      const Index ahead = row > 0 ? 0 : together * p.weight.row;
-      for (Index part = panel.begin; part < panel.end; part += together)
-        for (Index k = 0; k < p.depth; k += Math::kSpan)
-          for (Index n = part; n < lesser(part + together, panel.end); n += kTileOutputs)
-            multiply_span<Math, Format>(p, staging, n, rows, k, ahead, totals + (n - first));
+      for (Index k = 0; k < p.depth; k += Math::kSpan)
+        for (Index n = panel.begin; n < panel.end; n += kTileOutputs)
+          multiply_span<Math, Format>(p, staging, n, rows, k, walk, totals + (n - first));
       for (Index m = 0; m < length(rows); ++m) finish(p, row + m, panel, totals + m * kPanelOutputs);
     }
   }
