@@ -144,6 +144,34 @@ def test_speculation_equals_plain_decoding_of_the_accepted_tokens(module, backen
         kept, accepted = torch.cat([kept, drafts[:accepting]]), accepting
 
 
+@pytest.mark.parametrize(
+    ("name", "argument", "change"),
+    [
+        # LFM2's and Mamba's layers pass a table of slots.
+        ("vllm_update_decode", "conv_state_indices", lambda x: x[:, None]),
+        ("ascend_update_decode", "conv_state_indices", lambda x: x[:, None]),
+        ("vllm_update_spec", "conv_state_indices", lambda x: torch.stack([x, x.flip(0)], 1)),
+        # Qwen's passes the slots of the batch's prefills too, and tensors that are padded for a graph.
+        ("vllm_update_spec", "query_start_loc", lambda x: torch.cat([x, x[-1:]])),
+        ("vllm_update_spec", "num_accepted_tokens", lambda x: torch.cat([x, ints(1)])),
+        ("vllm_sigmoid_decode", "ssm_state_indices", lambda x: torch.cat([x, x])),
+        ("vllm_recurrent_spec", "ssm_state_indices", lambda x: torch.cat([x, x * 0])),
+        ("vllm_recurrent_spec", "num_accepted_tokens", lambda x: torch.cat([x, ints(1)])),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_indices_as_vllm_layers_pass_them(name, argument, change, backend):
+    (function, plain), (_, given) = case(name), case(name)
+    assert_close(
+        function(**given | {argument: change(given[argument])}),
+        function(**plain),
+        atol=0,
+        rtol=0,
+        equal_nan=True,
+    )
+    assert all(same(given[key], value) for key, value in plain.items() if isinstance(value, torch.Tensor))
+
+
 def test_ascend_conveniences(backend):
     function, arguments = case("ascend_fn")
     want = function(**case("ascend_fn")[1], metadata=object())

@@ -28,6 +28,11 @@ def check_out(name: str, out: Tensor, shape: Sequence[int], dtype: torch.dtype, 
         raise InputError(f"{name} is written in place, so it cannot be an expanded view")
 
 
+def first_rows(x: Tensor | None, count: int) -> Tensor | None:
+    """vLLM's layers pass some tensors with rows for sequences that are not in the call. Its kernels never read those."""
+    return x[:count] if isinstance(x, Tensor) and x.dim() > 0 and 0 <= count < x.shape[0] else x
+
+
 def overwrite(target: Tensor, values: Tensor) -> Tensor:
     """Write `values` over `target` wherever a raw kernel could. Returns a tensor with the right gradient."""
     if torch.compiler.is_compiling():

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from offroad.ops._checks import InputError
 from offroad.ops.conv1d import conv1d
-from offroad.shims._common import check_out, overwrite
+from offroad.shims._common import check_out, first_rows, overwrite
 
 _SILU: dict[object, bool] = {None: False, False: False, True: True, "silu": True, "swish": True}
 
@@ -87,6 +87,18 @@ def as_state_dtype(x: Tensor, states: Tensor) -> Tensor:
     except AttributeError:
         return x
     return x.to(states.dtype)
+
+
+def pooled_update_rows(
+    slots: Tensor | None, accepted: Tensor | None, edges: Tensor | None
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The slots may be a table, whose first column is the conv state's. They also say how many sequences are packed."""
+    if isinstance(slots, Tensor):
+        if slots.dim() == 2 and slots.shape[1] > 0:
+            slots = slots[:, 0]
+        if edges is not None and slots.dim() == 1:
+            accepted, edges = first_rows(accepted, slots.shape[0]), first_rows(edges, slots.shape[0] + 1)
+    return slots, accepted, edges
 
 
 POOLED_UPDATE_NAMES = (

@@ -89,17 +89,20 @@ def causal_conv1d_update(
     """Decode x (batch, dim), (batch, tokens, dim) or packed (tokens, dim), into a copy of x."""
     if x.dim() not in (2, 3):
         raise InputError(f"x must have shape (batch, dim) or (batch, tokens, dim), not {tuple(x.shape)}")
-    slots, dim = conv_state_indices, x.shape[-1]
+    slots, accepted, edges = _conv.pooled_update_rows(
+        conv_state_indices, num_accepted_tokens, query_start_loc
+    )
+    dim = x.shape[-1]
     if slots is not None and pad_slot_id is not None and pad_slot_id >= 0:
         slots = slots.masked_fill(slots == pad_slot_id, -1)
-    if num_accepted_tokens is not None:
-        slots = _without_idle_rows(slots, num_accepted_tokens)
+    if accepted is not None:
+        slots = _without_idle_rows(slots, accepted)
 
     copy = _conv.as_state_dtype(x, conv_state).clone()
     tokens = copy.mT if x.dim() == 3 else copy
     out, _ = conv1d(
-        tokens, _channels_first(weight, dim), bias, silu=_conv.is_silu(activation), cu_seqlens=query_start_loc,
-        state=_channels_first(conv_state, dim), slots=slots, accepted=num_accepted_tokens, update=True, out=tokens,
+        tokens, _channels_first(weight, dim), bias, silu=_conv.is_silu(activation), cu_seqlens=edges,
+        state=_channels_first(conv_state, dim), slots=slots, accepted=accepted, update=True, out=tokens,
         _names=_conv.POOLED_UPDATE_NAMES,
     )  # fmt: skip
     return (out.mT if x.dim() == 3 else out).to(x.dtype)

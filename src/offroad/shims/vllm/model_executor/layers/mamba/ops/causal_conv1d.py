@@ -6,7 +6,13 @@ from torch import Tensor
 
 from offroad.ops.conv1d import conv1d
 from offroad.shims._common import refuse
-from offroad.shims._conv import POOLED_UPDATE_NAMES, as_state_dtype, is_silu, pooled_prefill
+from offroad.shims._conv import (
+    POOLED_UPDATE_NAMES,
+    as_state_dtype,
+    is_silu,
+    pooled_prefill,
+    pooled_update_rows,
+)
 from offroad.shims.vllm._versions import HAS_NULL_BLOCK, VERSION, reordered
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
@@ -73,13 +79,14 @@ def causal_conv1d_update(
         refuse(
             block_idx_last_scheduled_token=block_idx_last_scheduled_token, initial_state_idx=initial_state_idx
         )
-    if pad_slot_id is not None and pad_slot_id >= 0 and conv_state_indices is not None:
-        conv_state_indices = conv_state_indices.masked_fill(conv_state_indices == pad_slot_id, -1)
+    slots, accepted, edges = pooled_update_rows(conv_state_indices, num_accepted_tokens, query_start_loc)
+    if pad_slot_id is not None and pad_slot_id >= 0 and slots is not None:
+        slots = slots.masked_fill(slots == pad_slot_id, -1)
     cast = as_state_dtype(x, conv_state)
     result, _ = conv1d(
-        cast, weight, bias, silu=is_silu(activation), cu_seqlens=query_start_loc, state=conv_state,
-        slots=conv_state_indices, null_slot=-1 if null_block_id is None else null_block_id,
-        accepted=num_accepted_tokens, update=True, out=cast if out is None else out,
+        cast, weight, bias, silu=is_silu(activation), cu_seqlens=edges, state=conv_state,
+        slots=slots, null_slot=-1 if null_block_id is None else null_block_id,
+        accepted=accepted, update=True, out=cast if out is None else out,
         _names=_OVER_X_NAMES if out is None else POOLED_UPDATE_NAMES,
     )  # fmt: skip
     return result if cast is x else result.to(x.dtype)
