@@ -108,6 +108,21 @@ def test_recordings(tmp_path, name, rate, subtype):
         assert len(samples) == 44100 and np.abs(samples - tone(44100)).max() < 0.05
 
 
+def test_a_long_mp3_has_no_dropouts(tmp_path):
+    """At a low bit rate, a frame keeps much of its data in earlier ones."""
+    noise = np.random.default_rng(0).normal(0, 0.05, 8 * 44100)
+    soundfile.write(tmp_path / "a.mp3", tone(44100, 8) + noise, 44100, compression_level=0.9)
+    samples = Reference(tmp_path / "a.mp3", "Hi")._samples.numpy()
+    assert np.abs(samples - soundfile.read(tmp_path / "a.mp3")[0]).max() < 1e-6
+
+
+def test_a_flac_that_was_written_to_a_pipe(tmp_path):
+    soundfile.write(tmp_path / "a.flac", tone(44100, 2), 44100)
+    data = bytearray((tmp_path / "a.flac").read_bytes())
+    data[22:26] = bytes(4)  # the count of samples, which its encoder could not go back and fill in
+    assert np.abs(Reference(bytes(data), "Hi")._samples.numpy() - tone(44100, 2)).max() < 1e-4
+
+
 def test_high_frequencies_do_not_alias(tmp_path):
     soundfile.write(tmp_path / "a.wav", 0.5 * np.sin(2 * np.pi * 30000 * np.arange(96000) / 96000), 96000)
     assert Reference(tmp_path / "a.wav", "Hi")._samples[500:-500].abs().max() < 1e-3

@@ -72,7 +72,7 @@ def _read(audio: str | os.PathLike[str] | bytes, name: str) -> Tensor:
 
 def _mono(stream: io.BufferedIOBase, name: str) -> tuple[np.ndarray, int]:
     # A header's length may be missing or wrong, so the limit is applied to what is read.
-    with soundfile.SoundFile(_Nameless(stream)) as file:
+    with _Sequential(_Nameless(stream)) as file:
         blocks, count = [np.zeros(0, np.float32)], 0
         while len(block := file.read(1 << 16, "float32", always_2d=True)):
             blocks.append(block.mean(1))
@@ -81,6 +81,13 @@ def _mono(stream: io.BufferedIOBase, name: str) -> tuple[np.ndarray, int]:
                     f"{name} is too long: the limit is {MOST_REFERENCE_SECONDS} seconds, and 10 to 30 work best"
                 )
         return np.concatenate(blocks), file.samplerate
+
+
+class _Sequential(soundfile.SoundFile):  # type: ignore[misc]
+    """soundfile would seek after each read, which breaks an MP3's next frames, and fails in a FLAC of unknown length."""
+
+    def seekable(self) -> bool:
+        return False
 
 
 class _Nameless:
