@@ -108,6 +108,24 @@ def test_one_clear_message_and_no_change(speak, tmp_path, arguments, message):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["before"]
 
 
+@pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "opus"])
+def test_no_room_for_the_last_bytes(speak, tmp_path, suffix):
+    resource, out = pytest.importorskip("resource"), tmp_path / f"a.{suffix}"
+    arguments, limits = (
+        [PLAIN, *EXACT, "--max-frames", 5, "--out", out],
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    speak(*arguments)
+    before = out.read_bytes()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) - 50, limits[1]))
+    try:
+        code, errors = speak(*arguments)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert code == 2 and "cannot write" in errors
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
 def test_without_the_extra():
     source = "import sys, offroad.cli; sys.modules['soxr'] = None; sys.exit(offroad.cli.main())"
     result = python(source, "speak", "Hi", "--out", "a.wav", check=False)

@@ -113,19 +113,28 @@ def writing(path: Path) -> Iterator[Callable[[Tensor], None]]:
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
     try:
-        with (
-            open(descriptor, "rb"),
-            soundfile.SoundFile(descriptor, "w", rate, 1, subtype, format=kind, closefd=False) as file,
-        ):
+        with open(descriptor, "rb"):
+            with soundfile.SoundFile(descriptor, "w", rate, 1, subtype, format=kind, closefd=False) as file:
 
-            def append(samples: Tensor, last: bool = False) -> None:
-                values = samples.numpy()
-                file.write((resampler.resample_chunk(values, last) if resampler else values).clip(-1, 1))
+                def append(samples: Tensor, last: bool = False) -> None:
+                    values = samples.numpy()
+                    file.write((resampler.resample_chunk(values, last) if resampler else values).clip(-1, 1))
 
-            yield append
-            append(torch.zeros(0, dtype=torch.float32), last=True)
+                yield append
+                append(torch.zeros(0, dtype=torch.float32), last=True)
+            _check_room(descriptor, path)
         os.replace(partial, target)
     except soundfile.LibsndfileError as error:
         raise InputError(f"cannot write {path}: {error.error_string}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _check_room(descriptor: int, path: Path) -> None:
+    """The encoders write their last bytes on closing, and hide a failure. After one, no further byte fits."""
+    try:
+        size = os.lseek(descriptor, 0, os.SEEK_END)
+        os.write(descriptor, b"\0")
+        os.ftruncate(descriptor, size)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
