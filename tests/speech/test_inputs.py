@@ -21,6 +21,10 @@ from offroad.speech.fish.model import Model
     [
         (["Dr. Smith paid 3.50 for it.", 'He said "Why not?"', "Then J. Doe went home!"], " "),
         (["今天天气很好，我们去公园。", "你想一起来吗？", "「好的，走吧！」"], ""),  # noqa: RUF001
+        (["今天天气真是好极了!", "你想一起去吗?", "我也不知道……"], ""),
+        (["これは最初の文である．", "値は３．５だ．"], ""),  # noqa: RUF001
+        (["„Wir gehen jetzt nach Hause.“", "»Das ist gut so.«"], " "),
+        (["« Nous partons demain matin. »", "Il ne dit plus rien."], " "),
         (["यह एक वाक्य है।", "वह घर गया।"], " "),
         (["هل أنت بخير يا صديقي؟", "نعم أنا بخير تماما."], "\n"),
     ],

@@ -15,10 +15,17 @@ _MOST_TURNS = 5
 _LONGEST_TURN = 600  # bytes; about 40 seconds of English, past which speech gets worse
 _PHONEMES = re.compile(r"<\|phoneme_start\|>.*?<\|phoneme_end\|>|\[[^\[\]\n]{1,60}\]", re.DOTALL)
 _CLOSERS = r"[\"'”’»)\]）」』】》]*"  # noqa: RUF001
+# German and French end a quotation with these. Elsewhere they begin one, but then no space follows.
+_CLOSERS_BEFORE_SPACE = rf"{_CLOSERS}(?:[“‘«]|\s»)?"  # noqa: RUF001
+# Chinese and Japanese have no spaces, and are often typed with these marks too.
+_UNSPACED_END = rf"[!?…．]{_CLOSERS}(?=[\u3041-\u30ff\u3400-\u9fff「『])"  # noqa: RUF001
 _ABBREVIATION = r"(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|vs)\.)(?<!\b(?:Mrs|e\.g|i\.e)\.)(?<!\bProf\.)"
 # Where to cut, best first: sentences, clauses, words. A full stop needs a space after it, unlike other scripts' marks.
 _CUTS = [
-    re.compile(rf"(?:[.!?…]{_ABBREVIATION}{_CLOSERS}\s|[。！？｡؟۔।॥։።፧။។៕།᠃]+{_CLOSERS}|\n\s*\n)\s*"),  # noqa: RUF001
+    re.compile(
+        rf"(?:[.!?…．]{_ABBREVIATION}{_CLOSERS_BEFORE_SPACE}\s|{_UNSPACED_END}"  # noqa: RUF001
+        rf"|[。！？｡؟۔।॥։።፧။។៕།᠃]+{_CLOSERS}|\n\s*\n)\s*"  # noqa: RUF001
+    ),
     re.compile(r"(?:[,;:]\s|[，、；：،؛፣፤၊—\n])\s*"),  # noqa: RUF001
     re.compile(r"[\s\u200b་]+"),
 ]
