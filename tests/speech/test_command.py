@@ -25,9 +25,10 @@ def upstream(name):
 def speak(tmp_path, monkeypatch, capsys):
     """In this process, which is faster. Gives the exit code and stderr."""
     monkeypatch.chdir(tmp_path)
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     yield lambda *arguments: (cli.main(["speak", *map(str, arguments)]), capsys.readouterr().err)
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 def test_a_cloned_voice(tmp_path):
@@ -124,6 +125,21 @@ def test_no_room_for_the_last_bytes(speak, tmp_path, suffix):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert code == 2 and "cannot write" in errors
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_file(speak, tmp_path, monkeypatch, number):
+    signal.signal(number, lambda *_: pytest.fail("the command does not handle it"))
+    monkeypatch.setattr("offroad.speech.engine.Engine.step", lambda _: signal.raise_signal(number))
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        speak(PLAIN, *EXACT, "--out", "a.wav")
+    assert not list(tmp_path.iterdir())
+
+
+def test_nohup_is_obeyed(speak):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    speak("", "--out", "a.wav", *EXACT)
+    assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 
 
 def test_without_the_extra():
