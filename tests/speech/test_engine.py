@@ -137,6 +137,23 @@ def test_a_step_compiles_whole():
     assert finish(running, *(request(CASES[0], 5, **each) for each in options)) == want
 
 
+@pytest.mark.filterwarnings("ignore:chunk")
+@pytest.mark.parametrize(
+    "mode", [torch.autocast("cpu"), torch.device("meta")], ids=["autocast", "default device"]
+)
+@pytest.mark.parametrize("weights", [None, "int4"])
+def test_the_callers_modes_change_nothing(mode, weights):
+    def speak():
+        voice = speaker_module.Speaker(speech.CHECKPOINT, device="cpu", dtype="float32", weights=weights)
+        return voice.speak(
+            "Hi", speech.references([{"audio": "ref1.wav", "text": "Hi"}]), seed=1, max_frames=3
+        )
+
+    with mode:
+        got = speak()
+    assert torch.equal(got, speak())
+
+
 def test_the_cache_follows_the_lengths_in_use():
     running = engine(slots=64, cached_positions=0)
     for case in CASES:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offroad.ops._checks import InputError
+from offroad.ops._modes import plain_torch
 from offroad.speech.fish.codec_layers import Carried, Chain
 from offroad.speech.fish.codec_loader import Loader
 
@@ -23,9 +24,9 @@ def _contribution(load: Loader, codebook: str, latent: int | None = None) -> Ten
     """What each of a codebook's rows adds to the latent."""
     rows = load.take(f"{codebook}.codebook.weight", None, None)
     projection = load.weight(f"{codebook}.out_proj", latent, rows.shape[1], 1)[..., 0]
-    return load.place(
-        torch.addmm(load.take(f"{codebook}.out_proj.bias", len(projection)), rows, projection.T)
-    )
+    bias = load.take(f"{codebook}.out_proj.bias", len(projection))
+    with plain_torch("cpu"):
+        return load.place(torch.addmm(bias, rows, projection.T))
 
 
 class Encoder(nn.Module):
@@ -136,4 +137,5 @@ class Codec:
         return self._in_pieces(self.decoder(), codes, _FRAMES_AT_ONCE, carried)
 
     def _in_pieces(self, half: nn.Module, signal: Tensor, size: int, carried: Carried) -> Tensor:
-        return torch.cat([half(piece.to(self._device), carried) for piece in signal.split(size)]).cpu()
+        with plain_torch(self._device.type):  # not in a caller's autocast
+            return torch.cat([half(piece.to(self._device), carried) for piece in signal.split(size)]).cpu()

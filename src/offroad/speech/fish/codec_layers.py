@@ -98,7 +98,9 @@ class Windowed(nn.Module):
         carried[self] = position + count, caches
 
         # Rounded tables are not the same after a shift, so they follow the absolute position.
-        table = rope_table(torch.arange(position, position + count), sizes.head_dim, sizes.rope_base)
+        table = rope_table(
+            torch.arange(position, position + count, device="cpu"), sizes.head_dim, sizes.rope_base
+        )
         cos, sin = (part.float().to(x.device) for part in table)
         return self.transformer(
             x[None], caches, seqlens_k=held, window=(self.window - 1, 0), rotary_cos=cos, rotary_sin=sin,

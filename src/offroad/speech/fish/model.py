@@ -53,11 +53,11 @@ class Model(nn.Module):
         )
         self.head: Tensor = place(embeddings[choices])
         self.stop_choice = choices.index(config.stop_token)
-        self.code_offsets = (torch.arange(config.codebooks) * config.codebook_size).to(device)
+        self.code_offsets = (torch.arange(config.codebooks, device="cpu") * config.codebook_size).to(device)
         self.slow_rope, self.fast_rope = (
             [
                 table.to(dtype).to(device)
-                for table in rope_table(torch.arange(count), sizes.head_dim, sizes.rope_base)
+                for table in rope_table(torch.arange(count, device="cpu"), sizes.head_dim, sizes.rope_base)
             ]
             for sizes, count in ((config.slow, positions), (config.fast, config.codebooks))
         )
