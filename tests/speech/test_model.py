@@ -144,6 +144,17 @@ def test_encoding(name):
     assert_close(codec.encoder().latents(padded[:, None], {}).T, case.out1, **case.close)
 
 
+def test_encoding_keeps_true_fp32():
+    codec, products, seen = speaker()._codec, torch.backends.mkldnn.matmul, []
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        with codec.encoder().register_forward_hook(lambda *_: seen.append(products.fp32_precision)):
+            codec.encode(torch.zeros(9))
+        assert [*seen, products.fp32_precision] == ["ieee", "bf16"]
+    finally:
+        products.fp32_precision = before
+
+
 def test_decoding(backend):
     case, decoder = expected("codec_decode"), speaker()._codec.decoder()
     latents = decoder.latents(case.codes.T, {})

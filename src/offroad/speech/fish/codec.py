@@ -1,7 +1,8 @@
 """The causal codec, between frames of codes and 44.1 kHz audio. It always computes in fp32."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,18 @@ from offroad.speech.fish.codec_loader import Loader
 
 _ENCODER_WINDOW, _QUANTIZER_WINDOW = 512, 128
 _FRAMES_AT_ONCE = 16  # bounds the memory that a long signal takes
+
+
+@contextmanager
+def _true_fp32() -> Iterator[None]:
+    """TF32, which a caller may have allowed, flips about 3% of codes."""
+    with ExitStack() as stack:
+        for name in ("cuda", "mkldnn"):
+            products = getattr(torch.backends, name).matmul
+            if products.fp32_precision in ("tf32", "bf16"):
+                stack.callback(setattr, products, "fp32_precision", products.fp32_precision)
+                products.fp32_precision = "ieee"
+        yield
 
 
 def _codebooks(load: Loader) -> list[str]:
@@ -130,7 +143,8 @@ class Codec:
     def encode(self, samples: Tensor) -> Tensor:
         """Codes (frames, codebooks), on the CPU."""
         padded = nn.functional.pad(samples, (0, -len(samples) % self.hop))
-        return self._in_pieces(self.encoder(), padded, _FRAMES_AT_ONCE * self.hop, {})
+        with _true_fp32():
+            return self._in_pieces(self.encoder(), padded, _FRAMES_AT_ONCE * self.hop, {})
 
     def decode(self, codes: Tensor, carried: Carried) -> Tensor:
         """Samples, on the CPU. `carried` starts empty for each stream."""
