@@ -15,8 +15,9 @@ __all__ = ["install", "report", "resolve", "uninstall"]
 def install(**options: Any) -> None:
     """Activate offroad in this process and its children, as `offroad run` does.
 
-    Options: `backend` ("native", "portable", or None to choose for each call) and `report` (print a
-    closing table on stderr). A second call changes only the options that it names.
+    Options: `device` (where CUDA requests go: "auto", "cpu", "mps", "npu", "xpu" or "cuda"), `backend`
+    ("native", "portable", or None to choose for each call) and `report` (print a closing table on
+    stderr). A second call changes only the options that it names.
     """
     from offroad.hooks import boot
 

@@ -3,12 +3,16 @@
 import os
 
 BACKENDS = ("native", "portable")
+DEVICES = ("auto", "cpu", "mps", "npu", "xpu", "cuda")
 
 # Whether offroad is installed in this process, for patched code that outlives `uninstall`.
 active = False
 
 # The back end that the user forced, if any.
 backend: str | None = None
+
+# Where the program's CUDA requests go.
+device = "auto"
 
 # Calls by (op, back end, device type).
 calls: dict[tuple[str, str, str], int] = {}

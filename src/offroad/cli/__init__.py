@@ -32,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         allow_abbrev=False,
     )
     run.add_argument(
+        "--device", choices=_state.DEVICES, help="where the program's CUDA requests go (default: auto)"
+    )
+    run.add_argument(
         "--backend", choices=_state.BACKENDS, help="use this back end, or fail; also replaces a vendor kernel"
     )
     run.add_argument(
@@ -59,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         run.error("name a script, a module or a command to run")
     from offroad.cli import run as run_command
 
-    given = {name: value for name in ("backend", "report") if (value := getattr(options, name))}
+    given = {name: value for name in ("device", "backend", "report") if (value := getattr(options, name))}
     return run_command.main(program, given)
 
 
@@ -70,6 +73,8 @@ def _split_program(argv: list[str]) -> tuple[list[str], list[str]]:
     for i, argument in enumerate(argv[1:], 1):
         if argument == "--":
             return argv[:i], argv[i + 1 :]
-        if argument.startswith("-m") or not (argument.startswith("-") or argv[i - 1] == "--backend"):
+        if argument.startswith("-m") or not (
+            argument.startswith("-") or argv[i - 1] in ("--device", "--backend")
+        ):
             return argv[:i], argv[i:]
     return argv, []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
 
 from offroad import _state
 from offroad.hooks import finder
@@ -14,27 +15,39 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Children inherit these, and offroad.pth reads the first.
-ACTIVE, BACKEND, REPORT = "OFFROAD_ACTIVE", "OFFROAD_BACKEND", "OFFROAD_REPORT"
-INHERITED = (ACTIVE, BACKEND, REPORT)
+ACTIVE, DEVICE, BACKEND, REPORT = "OFFROAD_ACTIVE", "OFFROAD_DEVICE", "OFFROAD_BACKEND", "OFFROAD_REPORT"
+INHERITED = (ACTIVE, DEVICE, BACKEND, REPORT)
+
+_SOURCES = "offroad.redirect.sources"
 
 
-def from_environment() -> None:
+def from_environment(before_main: bool = True) -> None:
     """Activate as the environment says. Python may run offroad.pth twice."""
     backend = os.environ.get(BACKEND) or None
     _check_backend(backend)
-    _state.active, _state.backend = True, backend
+    device = os.environ.get(DEVICE) or "auto"
+    _check_device(device)
+    is_new = not finder.is_started() or device != _state.device
+    if is_new and finder.is_started():
+        from offroad.hooks import ledger
+
+        ledger.undo_within("redirect")
+    _state.active, _state.device, _state.backend = True, device, backend
     if owner := os.environ.get(REPORT):
         from offroad.hooks import reporting
 
         reporting.print_at_exit(owner)
     finder.start()
+    if is_new:
+        import_module(_SOURCES).start(before_main)
+        finder.catch_up_redirect()
 
 
 def vllm_plugin() -> None:
     """vLLM calls this in each of its processes. A Ray worker gets our variables only after it has started."""
     asked = os.environ.get(ACTIVE) == "1" or "offroad" in os.environ.get("VLLM_PLUGINS", "").split(",")
     if asked and not finder.is_started():
-        from_environment()
+        from_environment(before_main=False)
         finder.catch_up()
 
 
@@ -43,11 +56,20 @@ def _check_backend(backend: object) -> None:
         raise ValueError(f"backend must be {' or '.join(_state.BACKENDS)}, not {backend!r}")
 
 
+def _check_device(device: object) -> None:
+    if device not in _state.DEVICES:
+        raise ValueError(f"device must be one of {', '.join(_state.DEVICES)}, not {device!r}")
+
+
 def export(options: Mapping[str, Any]) -> None:
     """Check the options and put them in the environment, for this process and its children."""
-    if unknown := sorted(set(options) - {"backend", "report"}):
-        raise TypeError(f"unknown option {unknown[0]!r}: the options are backend and report")
+    if unknown := sorted(set(options) - {"device", "backend", "report"}):
+        raise TypeError(f"unknown option {unknown[0]!r}: the options are device, backend and report")
     _check_backend(options.get("backend"))
+    device = "auto" if options.get("device") is None else options["device"]
+    _check_device(device)
+    if device in ("cuda", "mps", "xpu"):  # an npu comes from a plug-in, which the program may yet load
+        import_module("offroad.redirect.target").require(device)
     if options.get("backend") == "native":
         from importlib.util import find_spec
 
@@ -58,6 +80,7 @@ def export(options: Mapping[str, Any]) -> None:
 
     os.environ[ACTIVE] = "1"
     values = {
+        "device": (DEVICE, options.get("device")),
         "backend": (BACKEND, options.get("backend")),
         "report": (REPORT, options.get("report") and os.getpid()),
     }
@@ -71,7 +94,7 @@ def export(options: Mapping[str, Any]) -> None:
 def install(options: Mapping[str, Any]) -> None:
     was_active = finder.is_started()
     export(options)
-    from_environment()
+    from_environment(before_main=False)
     if "report" in options and not options["report"]:
         _cancel_report()
     if not was_active and (late := finder.catch_up()):
@@ -88,7 +111,8 @@ def install(options: Mapping[str, Any]) -> None:
 def uninstall() -> None:
     finder.stop()
     _cancel_report()
-    _state.active, _state.backend = False, None
+    import_module(_SOURCES).stop()
+    _state.active, _state.device, _state.backend = False, "auto", None
     for variable in INHERITED:
         os.environ.pop(variable, None)
 

@@ -59,6 +59,13 @@ PATCHED = {
     **dict.fromkeys(_SGLANG_OMNI, "offroad.patches.sglang_omni"),
 }
 
+# Module: the offroad module whose `apply` redirects it once it has loaded. torch comes first.
+REDIRECTED = {
+    "torch": "offroad.redirect.activate",
+    "transformers.modeling_utils": "offroad.redirect.activate",
+    "runpy": "offroad.redirect.sources",
+}
+
 SHIMS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "shims")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from _thread import get_ident as _thread_id
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 
 from offroad.hooks import catalog
@@ -44,7 +45,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not _is_watched(name) or (name, _thread_id()) in _searching:
+        if not (name in catalog.REDIRECTED or _is_watched(name)) or (name, _thread_id()) in _searching:
             return None
         from offroad.hooks import loaders
 
@@ -79,6 +80,12 @@ def catch_up() -> list[str]:
         for name in sorted(loaded, key=lambda name: -name.count(".")):
             loaders.patch(sys.modules[name], name, late=True)
     return sorted({name.partition(".")[0] for name in loaded})
+
+
+def catch_up_redirect() -> None:
+    for name, source in catalog.REDIRECTED.items():
+        if sys.modules.get(name) is not None:
+            import_module(source).apply(sys.modules[name], late=True)
 
 
 def stop() -> None:

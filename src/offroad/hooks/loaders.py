@@ -14,7 +14,7 @@ from offroad.hooks import catalog, ledger, vendor
 
 
 def spec_for(name: str, real: ModuleSpec | None) -> ModuleSpec | None:
-    if name not in catalog.PATCHED:
+    if not _is_host(name):
         if is_stand_in(name.rpartition(".")[0]):
             return _stand_in_spec(name, None)
         if is_absent(real):
@@ -23,6 +23,11 @@ def spec_for(name: str, real: ModuleSpec | None) -> ModuleSpec | None:
     if real is not None and real.loader is not None:
         real.loader = _Watching(real.loader)
     return real
+
+
+def _is_host(name: str) -> bool:
+    """Whether offroad only patches this module, and never stands in for it."""
+    return name in catalog.PATCHED or name in catalog.REDIRECTED
 
 
 def is_absent(real: ModuleSpec | None) -> bool:
@@ -89,11 +94,15 @@ class _Watching(Loader):
         try:
             self._real.exec_module(module)
         except (Exception, SystemExit) as error:
-            if spec.name in catalog.PATCHED:
+            if _is_host(spec.name):
                 raise
             _replace_broken(spec.name, error)
         else:
-            patch(sys.modules.get(spec.name, module), spec.name)
+            module = sys.modules.get(spec.name, module)
+            if source := catalog.REDIRECTED.get(spec.name):
+                import_module(source).apply(module, late=False)
+            if spec.name in catalog.PATCHED or source is None:
+                patch(module, spec.name)
 
 
 def _replace_broken(name: str, error: BaseException) -> None:

@@ -1,0 +1,50 @@
+"""Finds a `try` with which the program handles the absence of CUDA itself."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Collection
+from types import FrameType
+
+from offroad import _state
+from offroad.hooks import ledger
+from offroad.redirect import sources, syntax
+
+
+@functools.cache
+def _handlers(filename: str) -> list[tuple[range, set[str]]]:
+    """The lines of each `try` body, and the exceptions from which its handlers carry on."""
+    try:
+        tree = ast.parse(
+            sources.command() if filename == "<string>" else "".join(linecache.getlines(filename))
+        )
+    except (SyntaxError, ValueError):  # the file has changed since it was loaded
+        return []
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Try):
+            caught = set()
+            for handler in node.handlers:
+                if not (syntax.raised_by(handler.body) or all(map(syntax.is_report, handler.body))):
+                    kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+                    caught |= {syntax.last_name(kind) or "BaseException" for kind in kinds}
+            if caught:
+                found.append((range(node.lineno, node.handlers[0].lineno), caught))
+    return found
+
+
+def catches(frame: FrameType, errors: Collection[str]) -> bool:
+    """Whether the frame would carry on after one of these errors. A device given by name overrules it."""
+    if _state.device != "auto" or not frame.f_code.co_exceptiontable:
+        return False
+    filename, line = frame.f_code.co_filename, frame.f_lineno
+    names = {*errors, "BaseException", *(() if "SystemExit" in errors else ("Exception",))}
+    # A function that is defined inside a `try` does not run inside it.
+    first = 0 if frame.f_code.co_name == "<module>" else frame.f_code.co_firstlineno
+    if not any(
+        line in body and body.start >= first and names & caught for body, caught in _handlers(filename)
+    ):
+        return False
+    reason = f"{filename}:{line} has its own way without CUDA; name a device to redirect it"
+    ledger.record("redirect.fallback", "skipped", reason)
+    return True

@@ -1,0 +1,69 @@
+"""What a rewritten gate calls. Each function has the true answer, and the error that the gate raises."""
+
+import sys
+from typing import Any
+
+from offroad.hooks import ledger
+from offroad.redirect import callers, fallbacks
+
+
+def _target() -> Any:
+    """None unless torch is loaded and redirected: importing this module must not import torch."""
+    target = sys.modules.get("offroad.redirect.target")
+    return target if target is not None and target.enabled else None
+
+
+def _opens(error: str) -> bool:
+    """False if the program catches the gate's error, and so has a way without CUDA."""
+    target = _target()
+    if target.torch.compiler.is_compiling():
+        return True
+    gate = sys._getframe(2)
+    if fallbacks.catches(gate, (error,)):
+        return False
+    frame = None if target.claimed else gate.f_back
+    while frame is not None:
+        # A framework's catch-all, as in a web server, is no fallback.
+        if frame.f_code.co_exceptiontable and callers.is_program(package := callers.package(frame)):
+            is_near = package == callers.package(gate) or "-packages" not in frame.f_code.co_filename
+            if is_near and fallbacks.catches(frame, (error,)):
+                return False
+        frame = frame.f_back
+    if "redirect.gates" not in ledger.entries:
+        where = f"{gate.f_code.co_filename}:{gate.f_lineno}"
+        ledger.record("redirect.gates", "applied", f"the program's checks for CUDA pass, first at {where}")
+    return True
+
+
+def is_cuda(tensor: Any, error: str) -> Any:
+    truth, target = tensor.is_cuda, _target()
+    if truth or target is None:
+        return truth
+    return getattr(getattr(tensor, "device", None), "type", None) == target.kind() and _opens(error)
+
+
+def device(value: Any, name: str, error: str) -> Any:
+    """A device or its name, as `name` if it is the one that stands in for CUDA."""
+    target = _target()
+    if target is None:
+        return value
+    if isinstance(value, str):
+        return name if value.partition(":")[0] == target.kind() and _opens(error) else value
+    if isinstance(value, target.torch.device) and value.type == target.kind() and _opens(error):
+        return target.torch.device(name)
+    return value
+
+
+def available(truth: Any, error: str) -> Any:
+    return truth or (_target() is not None and _opens(error))
+
+
+def count(truth: int, error: str) -> int:
+    return _target().count() if not truth and _target() is not None and _opens(error) else truth
+
+
+def indexed(value: Any, error: str) -> Any:
+    """The argument of `torch.device(rank)`."""
+    if type(value) is int and value >= 0 and _target() is not None and _opens(error):
+        return f"cuda:{value}"
+    return value

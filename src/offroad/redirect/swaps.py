@@ -1,0 +1,71 @@
+"""Replaces many attributes under one row of the ledger."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from offroad.redirect import callers
+
+Function = Callable[..., Any]
+
+_INHERITED = object()
+
+
+class Swaps:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self._pairs: list[tuple[object, object]] = []
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def set(self, owner: Any, name: str, new: Any) -> None:
+        old = vars(owner).get(name, _INHERITED)
+
+        def restore() -> None:
+            if vars(owner).get(name) is not new:  # another project has since wrapped ours
+                return
+            if old is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, old)
+
+        setattr(owner, name, new)
+        self.on_undo(restore)
+        if isinstance(owner, ModuleType):
+            self._pairs.append((old, new))
+
+    def wrap(self, owner: Any, name: str, replace: Callable[[Any], Function]) -> Any:
+        original = getattr(owner, name)
+        wrapper = functools.update_wrapper(replace(original), original)
+        if not isinstance(original, FunctionType):  # pickle finds a function by these names
+            is_module = isinstance(owner, ModuleType)
+            wrapper.__module__ = owner.__name__ if is_module else owner.__module__
+            wrapper.__qualname__ = name if is_module else f"{owner.__name__}.{name}"
+        _hide_from_dynamo(wrapper)
+        self.set(owner, name, staticmethod(wrapper) if name == "__new__" else wrapper)
+        return wrapper
+
+    def rebind(self, forward: bool = True) -> None:
+        """Follow `from torch import zeros` in the program's modules that have already loaded."""
+        pairs = {id(old if forward else new): new if forward else old for old, new in self._pairs}
+        for name, module in list(sys.modules.items()):
+            if issubclass(type(module), ModuleType) and callers.is_program(name):
+                namespace = ModuleType.__getattribute__(module, "__dict__")
+                namespace.update({key: pairs[id(v)] for key, v in list(namespace.items()) if id(v) in pairs})
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self.rebind(forward=False)
+
+
+def _hide_from_dynamo(function: Any) -> None:
+    """After a graph break, Dynamo would compile a wrapper as though it were the program's function."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

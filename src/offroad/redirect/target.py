@@ -1,0 +1,119 @@
+"""The device that stands in for CUDA, and whether the program has asked for CUDA yet."""
+
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from offroad import _state
+from offroad.hooks import ledger
+from offroad.redirect import callers, fallbacks
+
+# Whether torch is patched. Copies of the wrappers outlive `uninstall`.
+enabled = False
+
+# Whether the program has done something that fails without CUDA. Until then it may be one that
+# works without offroad, so whatever works without CUDA, such as autocast, stays as it is.
+claimed = False
+on_claim: list[Callable[[], None]] = []
+
+_kind: str | None = None
+
+
+def reset(enable: bool) -> None:
+    global enabled, claimed, _kind
+    enabled, claimed, _kind = enable, False, None
+    on_claim.clear()
+
+
+def is_available(kind: str) -> bool:
+    if kind == "cuda":
+        # is_available() would start the driver, which breaks forks and fixes CUDA_VISIBLE_DEVICES.
+        return torch.cuda.device_count() > 0
+    if kind == "npu" and not hasattr(torch, "npu") and find_spec("torch_npu"):
+        try:
+            import_module("torch_npu")
+        except (ImportError, OSError, RuntimeError):  # installed without its driver
+            return False
+    return hasattr(torch, kind) and bool(getattr(torch, kind).is_available())
+
+
+def require(kind: str) -> None:
+    if not is_available(kind):
+        raise RuntimeError(
+            f"the device {kind} was asked for, but torch {torch.__version__} finds none; "
+            "`offroad doctor` lists this machine's devices"
+        )
+
+
+def kind() -> str:
+    """Chosen at first use, since a plug-in may add its device after torch has loaded."""
+    global _kind
+    if _kind is None:
+        if _state.device == "auto":
+            _kind = next(filter(is_available, ("npu", "xpu", "mps", "cpu")))
+        else:
+            require(_state.device)
+            _kind = _state.device
+    return _kind
+
+
+def module() -> Any:
+    return getattr(torch, kind())
+
+
+def count() -> int:
+    return module().device_count()
+
+
+def claim() -> bool:
+    """Note a request that fails without CUDA. False if it should fail, since the program expects that."""
+    global claimed
+    if claimed or not enabled:
+        return claimed
+    frame = callers.outside_torch()
+    if frame is not None and fallbacks.catches(frame, ("AssertionError", "RuntimeError")):
+        return False
+    ledger.record("redirect.device", "applied", f"the program asked for cuda, and got {kind()}")
+    claimed = True
+    for action in on_claim:
+        action()
+    return True
+
+
+def names_cuda(device: object) -> bool:
+    if isinstance(device, torch.device):
+        return device.type == "cuda"
+    if isinstance(device, str):
+        return device.startswith("cuda")
+    # -1 is what get_device() gives on the CPU.
+    return type(device) is int and (device >= 0 or (device == -1 and claimed and kind() == "cpu"))
+
+
+def index_of(device: Any) -> int | None:
+    return device if device is None or isinstance(device, int) else torch.device(device).index
+
+
+def device_at(index: int | None) -> torch.device:
+    if kind() in ("cpu", "mps"):  # the one device serves every index, so that each rank has one
+        return torch.device(kind())
+    if index is not None and index >= count():
+        raise RuntimeError(f"cuda:{index} would be {kind()}:{index}, but the device count is {count()}")
+    return torch.device(kind(), index)
+
+
+def translate(device: Any) -> Any:
+    """The device to use for one that may name CUDA; the same object if it is to be left alone."""
+    if not names_cuda(device):
+        return device
+    index = index_of(device)  # torch raises here for a malformed name
+    return device_at(index) if claim() else device
+
+
+def synchronize(device: Any = None) -> None:
+    if kind() not in ("cpu", "mps") and device is not None:
+        torch.accelerator.synchronize(device_at(index_of(device)))
+    elif hasattr(module(), "synchronize"):
+        module().synchronize()
