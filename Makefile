@@ -12,7 +12,7 @@ setup: $(VENV)/.offroad
 demo: setup
 	$(BIN)/offroad run --report examples/chat.py
 
-test: setup $(addprefix build/upstream/.,flash vllm vllm15 ascend conv fla triton omni omni1) build/vllm-env/.ready
+test: setup $(addprefix build/upstream/.,flash vllm vllm15 ascend conv fla triton omni omni1 accelerate) build/vllm-env/.ready
 	$(PYTEST) $(ARGS)
 
 # Python is not built with the sanitizers, so their run times are preloaded. It frees little at exit.
@@ -52,6 +52,7 @@ UPSTREAM_fla := fla-core==0.6.0
 UPSTREAM_triton := "triton==3.9.0; sys_platform == 'linux'"
 UPSTREAM_omni := --ignore-requires-python sglang-omni==0.1.9
 UPSTREAM_omni1 := --ignore-requires-python sglang-omni==0.1.1
+UPSTREAM_accelerate := accelerate==1.16.0 psutil==7.2.2
 UPSTREAM_onnx := onnxruntime==1.32.0 onnx protobuf flatbuffers ml_dtypes
 
 build/upstream/.%: | $(VENV)/.tools

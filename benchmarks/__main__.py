@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import attention, conv1d, delta_rule, harness, roofline, speech
+from benchmarks import attention, conv1d, delta_rule, harness, redirect, roofline, speech
 from offroad.doctor import machine
 
 word = " ".join(sys.argv[1:])
@@ -19,5 +19,7 @@ with torch.inference_mode():
     for suite in (attention, conv1d, delta_rule):
         if cases := [case for case in suite.cases() if word in f"{suite.TITLE.lower()} {case.name}"]:
             harness.print_table(suite.TITLE, cases, suite.CONTENDERS)
+    if word in redirect.TITLE.lower():
+        redirect.print_table()
 if word in "speech":
     speech.main()

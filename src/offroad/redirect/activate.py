@@ -8,10 +8,10 @@ import torch
 
 from offroad import _state
 from offroad.hooks import ledger
-from offroad.redirect import autocast, factories, loading, target, tensors
+from offroad.redirect import autocast, custom_ops, distributed, factories, graphs, loading, queries, streams, target, tensors
 from offroad.redirect.swaps import Swaps
 
-_GROUPS = (tensors, factories, autocast, loading)
+_GROUPS = (tensors, factories, autocast, loading, queries, streams, graphs, distributed, custom_ops)
 
 
 def apply(module: ModuleType, late: bool) -> None:
@@ -32,7 +32,7 @@ def _patch_torch(late: bool) -> None:
     if _state.device == "cuda" or (_state.device == "auto" and target.is_available("cuda")):
         return ledger.record("redirect", "skipped", "CUDA itself is used")
     target.reset(enable=True)
-    ledger.record("redirect", "applied", f"cuda goes to the device {_state.device}", _stop)
+    ledger.record("redirect", "applied", f"requests for cuda are redirected (device {_state.device})", _stop)
     for group in _GROUPS:
         _row(group.__name__.rpartition(".")[2], group.REASON, group.patch, late)
     target.on_claim.append(_separate_compile_cache)

@@ -39,7 +39,7 @@ def outside_torch() -> FrameType | None:
     """The nearest frame that is neither torch's nor the redirect's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (
-        package(frame) in ("torch", "safetensors", "contextlib")
+        package(frame) in ("torch", "safetensors", "contextlib", "functools")
         or frame.f_globals.get("__package__") == __package__
     ):
         frame = frame.f_back

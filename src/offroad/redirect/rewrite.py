@@ -14,7 +14,6 @@ from typing import Any
 
 from offroad.redirect import gates, syntax
 
-_HELPER = "_offroad_gates"
 _MAY_ASK = re.compile(rb"""is_cuda|cuda\.(is_available|device_count)|["']cuda|torch\.device\(""")
 _INDEX = re.compile(r"(rank|gpu|_id|_idx|index|current_device\(\))$", re.IGNORECASE)
 # These are how a module or a test says "carry on without me".
@@ -34,7 +33,6 @@ def compiled(source: bytes, filename: str) -> CodeType | None:
             code = compile(ast.fix_missing_locations(tree), filename, "exec", dont_inherit=True)
         except (SyntaxError, ValueError, RecursionError):  # Python reports what is wrong with it
             return None
-    setattr(builtins, _HELPER, gates)
     return code
 
 
@@ -109,7 +107,9 @@ class _Rewriter:
 
     def ask(self, question: str, subject: ast.expr, *more: Any, error: str = "") -> ast.expr:
         self.changed = True
-        function = ast.Attribute(ast.Name(_HELPER, ast.Load()), question, ast.Load())
+        # A built-in adds no name to the program's module, and Dynamo can trace into it.
+        function = ast.Name(f"_offroad_gates_{question}", ast.Load())
+        setattr(builtins, function.id, getattr(gates, question))
         constants = map(ast.Constant, (*more, error or self.error))
         return ast.copy_location(ast.Call(function, [subject, *constants], []), subject)
 

@@ -69,6 +69,9 @@ def stop() -> None:
         if SourceFileLoader.get_code is not _original_get_code:
             SourceFileLoader.get_code = _original_get_code  # type: ignore[method-assign]
         _original_get_code = None
+    runpy: Any = sys.modules.get("runpy")
+    if runpy is not None and runpy._get_code_from_file.__module__ == __name__:
+        runpy._get_code_from_file = runpy._get_code_from_file.__wrapped__
 
 
 def apply(runpy: ModuleType, late: bool) -> None:
@@ -83,6 +86,7 @@ def apply(runpy: ModuleType, late: bool) -> None:
         code = _rewritten(_read(args[-1]), code.co_filename) or code
         return (code, *found[1:]) if isinstance(found, tuple) else code
 
+    get_code.__wrapped__ = original  # type: ignore[attr-defined]
     runpy._get_code_from_file = get_code  # type: ignore[attr-defined]
 
 
@@ -106,9 +110,11 @@ def _run_main(code: CodeType, namespace: dict[str, Any]) -> None:
     """Ends by raising, so that the original code never runs."""
     try:
         exec(code, namespace)
-    except Exception as error:
+    except SystemExit:
+        raise
+    except BaseException as error:
         assert error.__traceback__ is not None
-        error.__traceback__ = error.__traceback__.tb_next
-        sys.excepthook(type(error), error, error.__traceback__)
-        raise SystemExit(1) from None
+        show, own = sys.excepthook, error.__traceback__.tb_next  # without the frames that led here
+        sys.excepthook = lambda kind, value, _: show(kind, value.with_traceback(own), own)
+        raise
     raise SystemExit

@@ -60,6 +60,9 @@ def kind() -> str:
     return _kind
 
 
+kind._dynamo_marked_constant = True  # type: ignore[attr-defined]  # for gates in compiled code
+
+
 def module() -> Any:
     return getattr(torch, kind())
 
@@ -113,7 +116,5 @@ def translate(device: Any) -> Any:
 
 
 def synchronize(device: Any = None) -> None:
-    if kind() not in ("cpu", "mps") and device is not None:
-        torch.accelerator.synchronize(device_at(index_of(device)))
-    elif hasattr(module(), "synchronize"):
-        module().synchronize()
+    if hasattr(module(), "synchronize"):  # a device without it has no queue
+        module().synchronize(*(() if kind() == "mps" else (device_at(index_of(device)),)))

@@ -1,0 +1,74 @@
+"""NCCL becomes the device's own back end."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from offroad.redirect import target
+from offroad.redirect.swaps import Function, Swaps
+
+REASON = "nccl becomes the device's own back end, gloo on the CPU"
+
+
+def _backend(asked: str) -> str:
+    kind = target.kind()
+    own = dist.Backend.default_device_backend_map.get(kind, "gloo")
+    if ":" not in asked:
+        return own
+    pairs = dict(pair.split(":") for pair in asked.lower().split(","))
+    del pairs["cuda"]
+    return ",".join(f"{device}:{backend}" for device, backend in ({kind: own} | pairs).items())
+
+
+def _group(given: dict[str, Any]) -> None:
+    asked = given.get("backend")
+    if isinstance(asked, str) and (asked.lower() == "nccl" or "cuda:" in asked.lower()) and target.claim():
+        given["backend"] = _backend(asked)
+        if type(given.get("pg_options")).__module__.startswith("torch"):
+            given["pg_options"] = None  # they tune NCCL's own streams and kernels
+    device = target.translate(given.get("device_id"))
+    if device is not given.get("device_id"):
+        given["device_id"] = None if device.index is None else device
+
+
+def _barrier(given: dict[str, Any]) -> None:
+    if target.claimed and target.kind() in ("cpu", "mps"):
+        given.pop("device_ids", None)
+
+
+def _mesh(given: dict[str, Any]) -> None:
+    if given["device_type"] == "cuda" and target.claim():
+        given["device_type"] = target.kind()
+
+
+def _data_parallel(given: dict[str, Any]) -> None:
+    if given.get("device_ids") and all(map(target.names_cuda, given["device_ids"])) and target.claim():
+        devices = [target.translate(device) for device in given["device_ids"]]
+        on_host = target.kind() == "cpu"
+        given["device_ids"] = None if on_host else devices
+        given["output_device"] = None if on_host else target.translate(given.get("output_device"))
+
+
+def _editing(edit: Callable[[dict[str, Any]], None], original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    def edited(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        edit(bound.arguments)
+        return original(*bound.args, **bound.kwargs)
+
+    return edited
+
+
+def patch(swaps: Swaps) -> None:
+    if not dist.is_available():
+        return
+    for name, edit in {"init_process_group": _group, "new_group": _group, "barrier": _barrier}.items():
+        swaps.set(dist, name, swaps.wrap(dist.distributed_c10d, name, functools.partial(_editing, edit)))
+    mesh = swaps.wrap(dist.device_mesh, "init_device_mesh", functools.partial(_editing, _mesh))
+    swaps.set(dist, "init_device_mesh", mesh)
+    swaps.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", functools.partial(_editing, _data_parallel))

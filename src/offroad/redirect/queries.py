@@ -1,0 +1,219 @@
+"""torch.cuda's functions, answered for the program with the facts of the device.
+
+Every other caller gets the original. So does the program where the original works without CUDA, as
+`device_count` does, until it has shown that it has no other way to run.
+"""
+
+import functools
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from offroad.redirect import callers, memory, target
+from offroad.redirect.swaps import Function, Swaps
+
+REASON = "torch.cuda answers the program, and only the program, for the device"
+
+
+def answering(ours: Function, needs_cuda: bool = True) -> Callable[[Function], Function]:
+    def replace(original: Function) -> Function:
+        def answer(*args: Any, **kwargs: Any) -> Any:
+            if callers.program_is_calling() and (target.claim() if needs_cuda else target.claimed):
+                return ours(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return answer
+
+    return replace
+
+
+def _has_indices() -> bool:
+    return target.kind() not in ("cpu", "mps")
+
+
+def current_device() -> int:
+    return target.module().current_device() if _has_indices() else 0
+
+
+def set_device(device: Any) -> None:
+    index = target.index_of(device)
+    if _has_indices() and index is not None and index >= 0 and index != current_device():
+        target.module().set_device(target.device_at(index))
+
+
+def get_device_name(device: Any = None) -> str:
+    if _has_indices() and hasattr(target.module(), "get_device_name"):
+        return target.module().get_device_name(target.index_of(device))
+    return f"{target.kind()} ({platform.machine()})"
+
+
+@functools.cache
+def _has_bf16(kind: str) -> bool:
+    try:
+        torch.empty(1, dtype=torch.bfloat16, device=kind).add(1)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    if _has_indices() and hasattr(target.module(), "is_bf16_supported"):
+        return target.module().is_bf16_supported()
+    return _has_bf16(target.kind())
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int]:
+    """Programs read 8.0 as "has bf16 and FlashAttention", and more as "has fp8 and Hopper's kernels"."""
+    return (8, 0) if is_bf16_supported() else (7, 5)
+
+
+class _Properties(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"offroad sends cuda to {target.kind()}, which has no property {name!r}")
+
+
+def get_device_properties(device: Any = None) -> Any:
+    major, minor = get_device_capability()
+    known = {"name": get_device_name(device), "major": major, "minor": minor}
+    if target.kind() == "cpu":
+        known["multi_processor_count"] = os.cpu_count()
+    return _Properties(**known, total_memory=memory.mem_get_info(device)[1])
+
+
+def get_rng_state(device: Any = "cuda") -> torch.Tensor:
+    if target.kind() == "cpu":
+        return torch.get_rng_state()
+    return target.module().get_rng_state(target.device_at(target.index_of(device)))
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = "cuda") -> None:
+    if target.kind() == "cpu":
+        return torch.set_rng_state(new_state)
+    target.module().set_rng_state(new_state, target.device_at(target.index_of(device)))
+
+
+def _set_rng_state_all(new_states: Any) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
+class _Seeds:
+    """A seed for CUDA waits until CUDA is used: on the CPU it would change a fallback's numbers."""
+
+    def __init__(self) -> None:
+        self.waiting: tuple[str, int] | None = None
+
+    def wrap(self, name: str, original: Function) -> Function:
+        def manual_seed(seed: int) -> None:
+            original(seed)
+            self.waiting = None  # torch.manual_seed, which seeds every device, also comes this way
+            if callers.program_is_calling():
+                if target.claimed:
+                    self.seed(name, int(seed))
+                elif int(seed) != torch.initial_seed():
+                    self.waiting = name, int(seed)
+
+        return manual_seed
+
+    def seed(self, name: str, seed: int) -> None:
+        if target.kind() == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            (getattr(target.module(), name, None) or getattr(target.module(), _OTHER[name]))(seed)
+
+    def catch_up(self) -> None:
+        if self.waiting is not None:
+            self.seed(*self.waiting)
+
+
+_OTHER = {"manual_seed": "manual_seed_all", "manual_seed_all": "manual_seed"}
+
+
+def _device_init(original: Function) -> Function:
+    def __init__(self: Any, device: Any) -> None:
+        is_idle = device is None or (isinstance(device, int) and device < 0)
+        if is_idle or not (callers.program_is_calling() and target.claim()):
+            return original(self, device)
+        original(self, -1)  # torch's "stay where you are"
+        self._offroad_index = target.index_of(device)
+
+    return __init__
+
+
+def _device_enter(original: Function) -> Function:
+    def __enter__(self: Any) -> Any:
+        if hasattr(self, "_offroad_index"):
+            self._offroad_before = current_device()
+            set_device(self._offroad_index)
+        return original(self)
+
+    return __enter__
+
+
+def _device_exit(original: Function) -> Function:
+    def __exit__(self: Any, type: Any, value: Any, traceback: Any) -> Any:
+        if hasattr(self, "_offroad_index"):
+            set_device(self._offroad_before)
+        return original(self, type, value, traceback)
+
+    return __exit__
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    """For what only talks to NVIDIA's profiler or starts its driver."""
+
+
+@contextmanager
+def _no_range(*args: Any, **kwargs: Any) -> Iterator[None]:
+    yield
+
+
+_NEED_CUDA: dict[str, Function] = {
+    **{f.__name__: f for f in (current_device, set_device, get_device_name, get_device_capability)},
+    **{f.__name__: f for f in (get_device_properties, get_rng_state, set_rng_state, target.synchronize)},
+    **dict.fromkeys(("init", "ipc_collect"), _nothing),
+    **memory.NEED_CUDA,
+}
+_WORK_WITHOUT: dict[str, Function] = {
+    "device_count": target.count,
+    "get_rng_state_all": lambda: [get_rng_state(index) for index in range(target.count())],
+    "set_rng_state_all": _set_rng_state_all,
+    **memory.WORK_WITHOUT,
+}
+
+
+def _bf16(original: Function) -> Function:
+    """Some versions of torch say no without CUDA, and others raise."""
+
+    def answer(*args: Any, **kwargs: Any) -> bool:
+        is_program = callers.program_is_calling()
+        if not (is_program and target.claimed):
+            try:
+                return original(*args, **kwargs)
+            except (AssertionError, RuntimeError):
+                if not (is_program and target.claim()):
+                    raise
+        return is_bf16_supported(*args, **kwargs)
+
+    return answer
+
+
+def patch(swaps: Swaps) -> None:
+    for table in (_NEED_CUDA, _WORK_WITHOUT):
+        for name, ours in table.items():
+            swaps.wrap(torch.cuda, name, answering(ours, needs_cuda=table is _NEED_CUDA))
+    swaps.wrap(torch.cuda, "is_bf16_supported", _bf16)
+    seeds = _Seeds()
+    target.on_claim.append(seeds.catch_up)
+    for name in _OTHER:
+        swaps.wrap(torch.cuda, name, functools.partial(seeds.wrap, name))
+    for name, replace in {"__init__": _device_init, "__enter__": _device_enter, "__exit__": _device_exit}.items():
+        swaps.wrap(torch.cuda.device, name, replace)
+    for name in ("range_push", "range_pop", "mark"):
+        swaps.wrap(torch.cuda.nvtx, name, answering(_nothing))
+    swaps.wrap(torch.cuda.nvtx, "range", answering(_no_range))

@@ -1,0 +1,156 @@
+"""A program's own checks for CUDA: which pass, which still fire, and how its source is reached."""
+
+import json
+import sys
+import textwrap
+
+import pytest
+from support.processes import OFFROAD, hosted, run, write
+
+# A function body, and what it gives or raises under offroad. x is a CPU tensor and meta a meta one.
+CASES = {
+    "assert x.is_cuda": None,
+    "assert x.is_cuda is True and x.is_cuda != False": None,
+    "assert all(t.is_cuda for t in (x, x)) and any([meta.is_cuda, x.is_cuda])": None,
+    "assert x.device.type == 'cuda' and 'cuda' == x.device.type": None,
+    "assert x.device.type in ('cuda', 'xpu')": None,
+    "assert x.device == torch.device('cuda:0') and x.device == torch.device('cuda', 0)": None,
+    "assert 'cuda' in str(x.device) and str(x.device).startswith('cuda')": None,
+    "assert torch.cuda.is_available() and HAS_CUDA": None,
+    "assert torch.cuda.device_count() > 0 and 1 <= torch.cuda.device_count()": None,
+    "if not x.is_cuda: raise ValueError": None,
+    "if x.device.type != 'cuda': raise ValueError": None,
+    "if not (x.is_cuda and x.dim() == 1): why = 'no'; raise ValueError(why)": None,
+    "if torch.cuda.device_count() == 0 or torch.cuda.device_count() < 1: raise ValueError": None,
+    "if not torch.cuda.is_available(): print('no GPU'); sys.exit(1)": None,
+    "if x.is_cuda: return 'kernel'\nelse: raise ValueError": "kernel",
+    "if x.is_cuda: return 'kernel'\nraise ValueError": "kernel",
+    "try: assert x.is_cuda\nexcept AssertionError: print('failed'); raise": None,
+    "try: assert x.is_cuda\nexcept KeyError: return 'other'": None,
+    "once = iter([x]); assert next(once).is_cuda": None,
+    # Other checks still fire.
+    "assert meta.is_cuda": "AssertionError",
+    "assert x.is_cuda and x.dim() == 2": "AssertionError",
+    "assert all(t.is_cuda for t in (x, meta))": "AssertionError",
+    "assert torch.cuda.device_count() >= 2": "AssertionError",
+    "backend = 'cpu'; assert backend == 'cuda'": "AssertionError",
+    "if not x.is_cuda or x.dim() != 2: raise ValueError": "ValueError",
+    "if not torch.cuda.is_available(): raise ImportError": "ImportError",
+    # What passed without offroad still does.
+    "assert not x.is_cuda and x.device.type != 'cuda' and x.is_cuda == meta.is_cuda": None,
+    "assert x.device.type in ('cuda', 'cpu') and torch.cuda.device_count() == 0": None,
+    "assert not torch.cuda.is_available() or x.dim() == 2": None,
+    "if x.is_cuda or torch.cuda.device_count() > 0: raise ValueError": None,
+    # A choice is not a gate.
+    "return 'kernel' if x.is_cuda else 'plain'": "plain",
+    "return '%d' % torch.cuda.device_count()": "0",
+    "if x.is_cuda: return 'kernel'\nreturn 'plain'": "plain",
+    "if x.is_cuda: return 'kernel'\nelif x.is_cpu: return 'plain'\nelse: raise ValueError": "plain",
+    "if not x.is_cuda:\n    if x.dim(): return 'plain'\n    raise ValueError": "plain",
+    "if not HAS_CUDA: x.neg(); sys.exit(0)": "SystemExit",
+    "try: assert torch.cuda.is_available(); return 'kernel'\nexcept AssertionError: return 'plain'": "plain",
+    "try: return kernel(x)\nexcept Exception: return 'plain'": "plain",
+    "try: x.cuda(); return 'kernel'\nexcept (AssertionError, RuntimeError): return 'plain'": "plain",
+    "try: return torch.cuda.get_device_name(0)\nexcept: return 'plain'": "plain",
+}
+PROGRAM = """
+import json, sys, torch
+HAS_CUDA = torch.cuda.is_available()
+x, meta = torch.ones(1), torch.ones(1, device="meta")
+
+def kernel(x):
+    assert x.is_cuda
+    return "kernel"
+
+def outcome(case):
+    try:
+        return case()
+    except BaseException as error:
+        raise Outcome(type(error).__name__)
+
+class Outcome(Exception):
+    pass
+
+cases = []
+{cases}
+outcomes = []
+for case in cases:
+    try:
+        outcomes.append(outcome(case))
+    except Outcome as raised:
+        outcomes.append(str(raised))
+print(json.dumps(outcomes))
+"""
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    cases = "\n".join(f"@cases.append\ndef case():\n{textwrap.indent(body, '    ')}" for body in CASES)
+    folder = write(tmp_path_factory.mktemp("gates"), {"main.py": PROGRAM.format(cases=cases)})
+    last_line = run(OFFROAD, "run", folder / "main.py").stdout.splitlines()[-1]
+    return dict(zip(CASES, json.loads(last_line), strict=True))
+
+
+@pytest.mark.parametrize("body", CASES)
+def test_gate(body, outcomes):
+    assert outcomes[body] == CASES[body]
+
+
+GATE = "import torch\nassert torch.ones(1).is_cuda, 'needs a GPU'\n"
+
+
+def test_packages_are_reached_and_no_rewritten_bytecode_is_left(tmp_path):
+    main = f"""{GATE}
+import importlib.util, host.layer
+spec = importlib.util.spec_from_file_location("remote_code", "remote.py")
+spec.loader.exec_module(importlib.util.module_from_spec(spec))
+"""
+    files = {"host/__init__.py": "", "host/layer.py": GATE, "host/__main__.py": main, "remote.py": GATE}
+    options = {"cwd": write(tmp_path, files), "env": {"PYTHONDONTWRITEBYTECODE": ""}}
+    for _ in ("writes the cache", "reads it"):
+        run(OFFROAD, "run", "-m", "host", **options)
+    cached = list(tmp_path.rglob("*.pyc"))
+    assert len(cached) == len(files) and not any(b"offroad_gates" in path.read_bytes() for path in cached)
+    assert "needs a GPU" in run(sys.executable, "-c", "import host.layer", check=False, **options).stderr
+
+
+def test_a_package_that_knows_its_devices_keeps_its_gates(tmp_path):
+    result = hosted("import deepspeed", cwd=write(tmp_path, {"deepspeed.py": GATE}), check=False)
+    assert "AssertionError: needs a GPU" in result.stderr
+
+
+@pytest.mark.parametrize("ending", ["pass", "sys.exit(7)", "fail()", "raise KeyboardInterrupt"])
+def test_a_script_with_a_gate_ends_as_python_would_end_it(ending, tmp_path):
+    source = f"""
+        "The docstring."
+        import atexit, sys
+        def unused(x):
+            assert x.is_cuda
+        def fail():
+            raise KeyError("lost")
+        atexit.register(print, "at exit")
+        print(__name__, __file__, __doc__, __spec__, sys.argv, sys.path[0], sys.getprofile(), "torch" in sys.modules)
+        {ending}
+    """
+    script = write(tmp_path, {"main.py": source}) / "main.py"
+    plain, ours = (run(*python, script, "a", check=False) for python in ([sys.executable], [OFFROAD, "run"]))
+    assert (ours.returncode, ours.stdout, ours.stderr) == (plain.returncode, plain.stdout, plain.stderr)
+
+
+def test_naming_a_device_overrules_the_programs_fallback():
+    source = """
+        import offroad, torch
+        def probe():
+            try:
+                assert torch.cuda.is_available()
+                return "cuda"
+            except AssertionError:
+                return "cpu"
+        assert probe() == "cpu"
+        assert [row["target"] for row in offroad.report()["patches"] if row["status"] == "skipped"] == ["redirect.fallback"]
+        offroad.install(device="cpu")
+        assert probe() == "cuda"
+        offroad.uninstall()
+        assert probe() == "cpu"
+    """
+    hosted(source)
