@@ -74,7 +74,9 @@ def _row(name, run):
         if not torch.equal(*results):
             raise AssertionError(f"the redirect changed the result of {name}")
     plain, ours = (statistics.median(seconds[on]) * 1e6 for on in (False, True))
-    low, middle, high = statistics.quantiles([b / a - 1 for a, b in zip(seconds[False], seconds[True], strict=True)])
+    low, middle, high = statistics.quantiles(
+        [b / a - 1 for a, b in zip(seconds[False], seconds[True], strict=True)]
+    )
     print(f"| {name} | {plain:,.2f} | {ours:,.2f} | {middle:+.1%} | {low:+.1%} to {high:+.1%} |", flush=True)
 
 

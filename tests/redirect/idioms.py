@@ -51,7 +51,13 @@ def holds(tensor, values, dtype=None):
 @idiom
 def tensor_cuda():
     x = torch.tensor([1, 2])
-    for moved in (x.cuda(), x.cuda(0), x.cuda("cuda:0"), x.cuda(device=0, non_blocking=True), x.cuda().cuda()):
+    for moved in (
+        x.cuda(),
+        x.cuda(0),
+        x.cuda("cuda:0"),
+        x.cuda(device=0, non_blocking=True),
+        x.cuda().cuda(),
+    ):
         holds(moved, [1, 2])
     holds(x.cuda(x.cuda().device), [1, 2])
     image = torch.ones(1, 2, 3, 3).cuda(memory_format=torch.channels_last)
@@ -118,7 +124,13 @@ def a_tensor_on_the_device_stays():
 @idiom
 def modules():
     x = torch.randn(2, 3)
-    moves = (nn.Module.cuda, lambda m: m.cuda(0), lambda m: m.to("cuda:0"), lambda m: m.to(0), lambda m: m.to(device=0))
+    moves = (
+        nn.Module.cuda,
+        lambda m: m.cuda(0),
+        lambda m: m.to("cuda:0"),
+        lambda m: m.to(0),
+        lambda m: m.to(device=0),
+    )
     for move in moves:
         model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval()
         expected = model(x)
@@ -160,8 +172,13 @@ def factories():
 def every_factory_in_torchs_own_list():
     from torch.utils._device import _device_constructors
 
-    plain = {f.__name__ for f in _device_constructors()} - {f.__name__ for f in _device_constructors() if hasattr(f, "__wrapped__")}
-    assert plain == {"empty_quantized", "nested_tensor"}  # no CUDA program makes the first; the second is Python
+    plain = {f.__name__ for f in _device_constructors()} - {
+        f.__name__ for f in _device_constructors() if hasattr(f, "__wrapped__")
+    }
+    assert plain == {
+        "empty_quantized",
+        "nested_tensor",
+    }  # no CUDA program makes the first; the second is Python
     holds(torch.hann_window(2, device="cuda") + torch.fft.rfftfreq(2, device="cuda"), [0, 1.5])
     assert torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged, device="cuda").is_cpu
 
@@ -197,7 +214,9 @@ def legacy_types():
     holds(torch.cuda.LongTensor(2).fill_(3), [3, 3], torch.int64)
     holds(torch.ones(1).type(torch.cuda.IntTensor), [1], torch.int32)
     holds(torch.ones(1).type("torch.cuda.HalfTensor"), [1], torch.float16)
-    assert torch.cuda.HalfTensor.dtype == torch.float16 and not isinstance(torch.ones(1), torch.cuda.FloatTensor)
+    assert torch.cuda.HalfTensor.dtype == torch.float16 and not isinstance(
+        torch.ones(1), torch.cuda.FloatTensor
+    )
 
 
 @cpu_idiom
@@ -211,7 +230,9 @@ def generators():
     class Mine(torch.Generator):
         pass
 
-    assert type(Mine("cuda")) is Mine and isinstance(Mine(), torch.Generator) and not isinstance(generator, Mine)
+    assert (
+        type(Mine("cuda")) is Mine and isinstance(Mine(), torch.Generator) and not isinstance(generator, Mine)
+    )
 
 
 @cpu_idiom
@@ -314,7 +335,11 @@ def autocast_that_the_device_lacks():
 @idiom
 def pinned_memory():
     x = torch.tensor([1, 2])
-    for staged in (x.pin_memory(), torch.tensor([1, 2], pin_memory=True), x.new_ones(2, pin_memory=True).cumsum_(0)):
+    for staged in (
+        x.pin_memory(),
+        torch.tensor([1, 2], pin_memory=True),
+        x.new_ones(2, pin_memory=True).cumsum_(0),
+    ):
         moved = staged.cuda(non_blocking=True)
         staged.zero_()
         holds(moved, [1, 2])
@@ -330,7 +355,12 @@ def streams():
         assert torch.cuda.current_stream() == side and isinstance(side, torch.cuda.Stream)
     x.record_stream(side)
     torch.cuda.default_stream().wait_event(side.record_event())
-    torch.cuda.set_stream(side), side.synchronize(), torch.cuda.synchronize(), torch.cuda.synchronize(x.device)
+    (
+        torch.cuda.set_stream(side),
+        side.synchronize(),
+        torch.cuda.synchronize(),
+        torch.cuda.synchronize(x.device),
+    )
     assert side.query() and side.device.type == DEVICE
     holds(x, [2])
 
@@ -351,7 +381,12 @@ def events():
 def current_device():
     torch.cuda.set_device(5 % torch.cuda.device_count())
     x = torch.ones(1).cuda()
-    with torch.cuda.device(0), torch.cuda.device(x.device), torch.cuda.device_of(x), torch.cuda.nvtx.range("a"):
+    with (
+        torch.cuda.device(0),
+        torch.cuda.device(x.device),
+        torch.cuda.device_of(x),
+        torch.cuda.nvtx.range("a"),
+    ):
         torch.cuda.nvtx.range_push("b"), torch.cuda.nvtx.range_pop()
         assert torch.cuda.current_device() == 0 and torch.cuda.device_count() == 1
     assert not torch.cuda.is_available() and not x.is_cuda
@@ -424,12 +459,16 @@ def graph_of_a_decode_step():
 
     def step(state):
         cache, length = state
-        out = flash_attn_with_kvcache(qkv[0], cache[0], cache[1], qkv[1], qkv[2], cache_seqlens=length, causal=True)
+        out = flash_attn_with_kvcache(
+            qkv[0], cache[0], cache[1], qkv[1], qkv[2], cache_seqlens=length, causal=True
+        )
         length += 1
         return out
 
     qkv = torch.zeros(3, 1, 1, 2, 8).cuda()
-    graphed, eager = ((torch.zeros(2, 1, 8, 2, 8).cuda(), torch.zeros(1, dtype=torch.int32).cuda()) for _ in "ab")
+    graphed, eager = (
+        (torch.zeros(2, 1, 8, 2, 8).cuda(), torch.zeros(1, dtype=torch.int32).cuda()) for _ in "ab"
+    )
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     out = step(graphed)
@@ -457,7 +496,13 @@ def graph_with_randomness_and_autocast():
 @idiom
 def graphs_that_are_refused():
     x = torch.ones(2).cuda()
-    for work in (lambda: x.sum().item(), x.nonzero, lambda: x.data_ptr(), lambda: x.cpu().numpy(), lambda: x[x > 0]):
+    for work in (
+        lambda: x.sum().item(),
+        x.nonzero,
+        lambda: x.data_ptr(),
+        lambda: x.cpu().numpy(),
+        lambda: x[x > 0],
+    ):
         graph = torch.cuda.CUDAGraph()
         with pytest.raises(NotImplementedError, match="enforce_eager"), torch.cuda.graph(graph):
             work()

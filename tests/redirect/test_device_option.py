@@ -113,5 +113,7 @@ def test_nccl_under_torchrun(tmp_path):
         store = TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
         run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "main.py"])
     """
-    result = hosted(torchrun, cwd=write(tmp_path, {"main.py": WORKER}), env={"GLOO_SOCKET_IFNAME": "lo"}, timeout=120)
+    result = hosted(
+        torchrun, cwd=write(tmp_path, {"main.py": WORKER}), env={"GLOO_SOCKET_IFNAME": "lo"}, timeout=120
+    )
     assert result.stdout == "gloo gloo "

@@ -67,7 +67,7 @@ def broken(x):
     torch.cuda.synchronize(), print(end="")
     return y.to("cuda") * 2
 
-x = torch.randn(3)
+x = torch.tensor([1.0, 2.0, 0.0])  # exact in bf16, wherever a compiler rounds
 expected = Plain()(x)
 
 def check_plain(backend):
@@ -86,7 +86,7 @@ assert torch.equal(torch.fx.symbolic_trace(lambda x: torch.ones_like(x).to(torch
 for backend in ("eager", "inductor"):
     torch.compiler.reset()
     got = torch.compile(hard_coded, fullgraph=True, backend=backend)(x)
-    assert got.dtype == torch.bfloat16 and torch.equal(got, hard_coded(x))
+    assert got.dtype == torch.bfloat16 and torch.equal(got, hard_coded(x)), (backend, got)
 assert torch.equal(torch.compile(broken, backend="aot_eager")(x), (x + 1) * 2)
 
 compiled, graph = torch.compile(lambda x: x.sin() + 1, fullgraph=True), torch.cuda.CUDAGraph()

@@ -8,7 +8,18 @@ import torch
 
 from offroad import _state
 from offroad.hooks import ledger
-from offroad.redirect import autocast, custom_ops, distributed, factories, graphs, loading, queries, streams, target, tensors
+from offroad.redirect import (
+    autocast,
+    custom_ops,
+    distributed,
+    factories,
+    graphs,
+    loading,
+    queries,
+    streams,
+    target,
+    tensors,
+)
 from offroad.redirect.swaps import Swaps
 
 _GROUPS = (tensors, factories, autocast, loading, queries, streams, graphs, distributed, custom_ops)

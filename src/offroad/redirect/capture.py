@@ -52,7 +52,9 @@ def _result_device(args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _is_host_work(args: Any, kwargs: dict[str, Any]) -> bool:
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    return all(tensor.is_cpu for tensor in tensors) and torch.device(kwargs.get("device") or "cpu").type == "cpu"
+    return (
+        all(tensor.is_cpu for tensor in tensors) and torch.device(kwargs.get("device") or "cpu").type == "cpu"
+    )
 
 
 class Recorder(TorchDispatchMode):
@@ -122,7 +124,9 @@ class Recorder(TorchDispatchMode):
 
         returned = tree_map_only(Tensor, to_real, shapes)
         pairs = enumerate(zip(tree_leaves(shapes), tree_leaves(returned), strict=True))
-        return returned, [(i, real) for i, (meta, real) in pairs if meta is not real and id(meta) not in inputs]
+        return returned, [
+            (i, real) for i, (meta, real) in pairs if meta is not real and id(meta) not in inputs
+        ]
 
 
 class NoEscapes(TorchFunctionMode):

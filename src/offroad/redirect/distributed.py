@@ -71,4 +71,6 @@ def patch(swaps: Swaps) -> None:
         swaps.set(dist, name, swaps.wrap(dist.distributed_c10d, name, functools.partial(_editing, edit)))
     mesh = swaps.wrap(dist.device_mesh, "init_device_mesh", functools.partial(_editing, _mesh))
     swaps.set(dist, "init_device_mesh", mesh)
-    swaps.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", functools.partial(_editing, _data_parallel))
+    swaps.wrap(
+        torch.nn.parallel.DistributedDataParallel, "__init__", functools.partial(_editing, _data_parallel)
+    )

@@ -25,7 +25,9 @@ class Graph(StandIn):
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
         if self._steps is not None or _is_capturing():
-            raise RuntimeError("a graph holds one capture, and captures cannot nest; reset() it or make another")
+            raise RuntimeError(
+                "a graph holds one capture, and captures cannot nest; reset() it or make another"
+            )
         stack = ExitStack()
         if "torch._dynamo" in sys.modules:  # compiled kernels would run unseen
             stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -24,7 +24,9 @@ def _psutil() -> Any:
     try:
         return import_module("psutil")
     except ImportError:
-        raise RuntimeError("offroad needs psutil to measure memory on this system: pip install psutil") from None
+        raise RuntimeError(
+            "offroad needs psutil to measure memory on this system: pip install psutil"
+        ) from None
 
 
 def _host() -> tuple[int, int]:

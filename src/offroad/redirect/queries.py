@@ -212,7 +212,11 @@ def patch(swaps: Swaps) -> None:
     target.on_claim.append(seeds.catch_up)
     for name in _OTHER:
         swaps.wrap(torch.cuda, name, functools.partial(seeds.wrap, name))
-    for name, replace in {"__init__": _device_init, "__enter__": _device_enter, "__exit__": _device_exit}.items():
+    for name, replace in {
+        "__init__": _device_init,
+        "__enter__": _device_enter,
+        "__exit__": _device_exit,
+    }.items():
         swaps.wrap(torch.cuda.device, name, replace)
     for name in ("range_push", "range_pop", "mark"):
         swaps.wrap(torch.cuda.nvtx, name, answering(_nothing))

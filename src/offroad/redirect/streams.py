@@ -43,7 +43,11 @@ class Event(StandIn):
     torch_class = torch.cuda.Event
 
     def __init__(
-        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
+        self,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
     ) -> None:
         if interprocess:
             raise NotImplementedError("an interprocess event needs CUDA")

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from offroad.redirect import sides, target
 from offroad.redirect.swaps import Function, Swaps
@@ -63,6 +64,15 @@ def _cuda(original: Function) -> Function:
             target.device_at(target.index_of(device)), non_blocking=non_blocking, memory_format=memory_format
         )
         return sides.to_device(self, moved)
+
+    return cuda
+
+
+def _traced_cuda(original: Function) -> Function:
+    """The compiler's tensors have a `cuda` of their own, which would ask torch for the current GPU."""
+
+    def cuda(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (torch.Tensor.cuda if target.claimed else original)(self, *args, **kwargs)
 
     return cuda
 
@@ -166,6 +176,7 @@ def patch(swaps: Swaps) -> None:
         if is_allowed:
             allowed.append(wrapper)
             swaps.on_undo(functools.partial(allowed.remove, wrapper))
+    swaps.wrap(FunctionalTensor, "cuda", _traced_cuda)
     swaps.wrap(torch.nn.Module, "to", _module_to)
     swaps.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
     for name in (f"{name}Tensor" for name in _TYPES):
