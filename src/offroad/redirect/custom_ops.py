@@ -22,6 +22,11 @@ def _take_back(name: str) -> None:
         library._destroy()
 
 
+def _take_all_back() -> None:
+    for name in list(_borrowed):
+        _take_back(name)
+
+
 def _has_kernel(name: str, key: str) -> bool:
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
@@ -49,4 +54,4 @@ def _impl(original: Function) -> Function:
 
 def patch(swaps: Swaps) -> None:
     swaps.wrap(Library, "impl", _impl)
-    swaps.on_undo(lambda: [_take_back(name) for name in list(_borrowed)])
+    swaps.on_undo(_take_all_back)

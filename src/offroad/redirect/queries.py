@@ -203,11 +203,22 @@ def _bf16(original: Function) -> Function:
     return answer
 
 
+def _compiled_synchronize(original: Function) -> Function:
+    """What Dynamo turns torch.cuda.synchronize() into."""
+
+    def synchronize(device: Any = None, /) -> None:
+        is_cuda = isinstance(device, torch.device) and device.type == "cuda"
+        return target.synchronize(device) if is_cuda and target.claim() else original(device)
+
+    return synchronize
+
+
 def patch(swaps: Swaps) -> None:
     for table in (_NEED_CUDA, _WORK_WITHOUT):
         for name, ours in table.items():
             swaps.wrap(torch.cuda, name, answering(ours, needs_cuda=table is _NEED_CUDA))
     swaps.wrap(torch.cuda, "is_bf16_supported", _bf16)
+    swaps.wrap(torch.accelerator, "synchronize", _compiled_synchronize)
     seeds = _Seeds()
     target.on_claim.append(seeds.catch_up)
     for name in _OTHER:

@@ -104,7 +104,7 @@ def device_at(index: int | None) -> torch.device:
         return torch.device(kind())
     if index is not None and index >= count():
         raise RuntimeError(f"cuda:{index} would be {kind()}:{index}, but the device count is {count()}")
-    return torch.device(kind(), index)
+    return torch.device(kind()) if index is None else torch.device(kind(), index)
 
 
 def translate(device: Any) -> Any:

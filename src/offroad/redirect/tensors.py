@@ -169,7 +169,7 @@ def _set_default_tensor_type(original: Function) -> Function:
 
 def patch(swaps: Swaps) -> None:
     # A lazy module's parameters allow only the methods on this list, which holds the originals.
-    allowed: Any = torch.nn.parameter.UninitializedTensorMixin._allowed_methods
+    allowed = vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods
     for name, replace in {"to": _to, "cuda": _cuda, "cpu": _cpu, "pin_memory": _pin, "type": _type}.items():
         is_allowed = getattr(torch.Tensor, name) in allowed
         wrapper = swaps.wrap(torch.Tensor, name, replace)
