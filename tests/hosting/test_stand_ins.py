@@ -13,7 +13,8 @@ import torch
 q, k, v = torch.randn(3, 1, 4, 2, 8)
 want = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True)
 check = lambda out: torch.testing.assert_close(out, want.transpose(1, 2))
-patches = lambda: {row["target"]: row for row in __import__("offroad").report()["patches"]}
+rows = lambda: __import__("offroad").report()["patches"]
+patches = lambda: {row["target"]: row for row in rows() if not row["target"].startswith("redirect")}
 """
 
 
@@ -120,7 +121,7 @@ def test_late_install_rebinds_copies_and_uninstall_restores_them(tmp_path):
         check(copy(q, k, v, causal=True))
         assert list(patches()) == ["flash_attn.flash_attn_interface.flash_attn_func"]
         offroad.uninstall()
-        assert copy(q, k, v) == "vendor" and patches() == {}
+        assert copy(q, k, v) == "vendor" and rows() == []
         """),
         env={"PYTHONPATH": write(tmp_path, PRESENT)},
     )

@@ -55,7 +55,8 @@ def test_flash_attn_without_its_extension():
         import torch, offroad, flash_attn
         x = torch.randn(1, 3, 2, 8)
         torch.testing.assert_close(flash_attn.flash_attn_func(x, x, x, causal=True)[:, 0], x[:, 0])
-        assert "flash_attn_2_cuda" in offroad.report()["patches"][0]["reason"]
+        reasons = {row["target"]: row["reason"] for row in offroad.report()["patches"]}
+        assert "flash_attn_2_cuda" in reasons["flash_attn"]
         """,
         env={"PYTHONPATH": UPSTREAM / "flash"},
     )

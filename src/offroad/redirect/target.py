@@ -107,9 +107,15 @@ def device_at(index: int | None) -> torch.device:
     return torch.device(kind()) if index is None else torch.device(kind(), index)
 
 
+def is_faked() -> bool:
+    """Fake CUDA tensors need no GPU. The compiler's, though, must be on the device that will run."""
+    in_fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return in_fake_mode and torch._guards.TracingContext.try_get() is None
+
+
 def translate(device: Any) -> Any:
     """The device to use for one that may name CUDA; the same object if it is to be left alone."""
-    if not names_cuda(device):
+    if not names_cuda(device) or is_faked():
         return device
     index = index_of(device)  # torch raises here for a malformed name
     return device_at(index) if claim() else device

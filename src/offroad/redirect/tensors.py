@@ -56,7 +56,7 @@ def _cuda(original: Function) -> Function:
         *,
         memory_format: Any = torch.preserve_format,
     ) -> Any:
-        if not target.claim():
+        if target.is_faked() or not target.claim():
             return original(self, device, non_blocking, memory_format=memory_format)
         if not (device is None or target.names_cuda(device) or torch.device(device).type == target.kind()):
             raise RuntimeError(f"Invalid device {device}, must be a cuda device")
