@@ -55,8 +55,8 @@ def test_flash_attn_without_its_extension():
         import torch, offroad, flash_attn
         x = torch.randn(1, 3, 2, 8)
         torch.testing.assert_close(flash_attn.flash_attn_func(x, x, x, causal=True)[:, 0], x[:, 0])
-        reasons = {row["target"]: row["reason"] for row in offroad.report()["patches"]}
-        assert "flash_attn_2_cuda" in reasons["flash_attn"]
+        rows = [row for row in offroad.report()["patches"] if row["target"].startswith("flash_attn")]
+        assert "flash_attn_2_cuda" in rows[0]["reason"]
         """,
         env={"PYTHONPATH": UPSTREAM / "flash"},
     )

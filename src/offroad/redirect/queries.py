@@ -208,7 +208,7 @@ def _compiled_synchronize(original: Function) -> Function:
 
     def synchronize(device: Any = None, /) -> None:
         is_cuda = isinstance(device, torch.device) and device.type == "cuda"
-        return target.synchronize(device) if is_cuda and target.claim() else original(device)
+        (target.synchronize if is_cuda and target.claim() else original)(device)
 
     return synchronize
 
