@@ -39,6 +39,12 @@ def test_extreme_activations(bits, backend):
     assert_close(linear(x, weight, dtype=torch.float32), want, rtol=1e-3, atol=0, equal_nan=True)
 
 
+def test_a_large_quantised_weight(isa):
+    x, weight = torch.randn(2048), torch.randn(2100, 2048)
+    got, want = linear(x, quantize(weight, 8)), weight @ x
+    assert (got - want).norm() / want.norm() < 0.01
+
+
 def test_leading_axes_and_bad_input(backend):
     x, weight = torch.randn(2, 3, 40), torch.randn(5, 40)
     assert_close((linear(x, weight), linear(x[0, 0], weight)), (x @ weight.T, weight @ x[0, 0]))
