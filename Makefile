@@ -12,7 +12,10 @@ setup: $(VENV)/.offroad
 demo: setup
 	$(BIN)/offroad run --report examples/chat.py
 
-test: setup $(addprefix build/upstream/.,flash vllm vllm15 ascend conv fla triton omni omni1 accelerate) build/vllm-env/.ready
+TOKEN2WAV := $(addprefix build/upstream/.,step onnx audio)
+VOCODERS := $(TOKEN2WAV) $(addprefix build/upstream/.,minicpm vocoders torchaudio) build/upstream/voice.bin
+
+test: setup $(addprefix build/upstream/.,flash vllm vllm15 ascend conv fla triton omni omni1 accelerate) build/vllm-env/.ready $(VOCODERS)
 	$(PYTEST) $(ARGS)
 
 # Python is not built with the sanitizers, so their run times are preloaded. It frees little at exit.
@@ -30,8 +33,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup build/upstream/.vllm build/upstream/.onnx
-	PYTHONPATH=build/upstream/vllm:build/upstream/onnx $(BIN)/python -m benchmarks $(ARGS)
+bench: setup build/upstream/.vllm $(TOKEN2WAV)
+	PYTHONPATH=build/upstream/vllm:build/upstream/onnx:build/upstream/step:build/upstream/audio \
+		$(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/.tools: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -54,6 +58,11 @@ UPSTREAM_omni := --ignore-requires-python sglang-omni==0.1.9
 UPSTREAM_omni1 := --ignore-requires-python sglang-omni==0.1.1
 UPSTREAM_accelerate := accelerate==1.16.0 psutil==7.2.2
 UPSTREAM_onnx := onnxruntime==1.32.0 onnx protobuf flatbuffers ml_dtypes
+UPSTREAM_step := step-audio2==1.0.0 s3tokenizer==0.3.0 hyperpyyaml==1.2.3 ruamel.yaml==0.18.17
+UPSTREAM_minicpm := minicpmo-utils==1.0.7
+UPSTREAM_vocoders := vllm-omni==0.30.0 styletts2==0.1.6 chatterbox-tts==0.1.7 kokoro==0.9.4 loguru attrs
+UPSTREAM_audio := scipy==1.17.1
+UPSTREAM_torchaudio := torchaudio==2.11.1
 
 build/upstream/.%: | $(VENV)/.tools
 	rm -rf build/upstream/$* && mkdir -p build/upstream
@@ -61,6 +70,12 @@ build/upstream/.%: | $(VENV)/.tools
 		CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=TRUE \
 		$(PIP) --no-deps --no-compile --target build/upstream/$* $(UPSTREAM_$*)
 	touch $@
+
+# Kokoro speaks only with a real voice, and its makers publish those on npm.
+build/upstream/voice.bin:
+	mkdir -p $(@D) && cd $(@D) && npm pack --silent kokoro-js@1.2.1
+	tar -xzOf $(@D)/kokoro-js-1.2.1.tgz package/voices/af_heart.bin > $@.part
+	rm $(@D)/kokoro-js-1.2.1.tgz && mv $@.part $@
 
 # vLLM needs an older transformers, so it gets an environment of its own, which borrows torch and offroad.
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"

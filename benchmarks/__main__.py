@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import attention, conv1d, delta_rule, harness, redirect, roofline, speech
+from benchmarks import attention, conv1d, delta_rule, harness, redirect, roofline, speech, token2wav
 from offroad.doctor import machine
 
 word = " ".join(sys.argv[1:])
@@ -23,3 +23,5 @@ with torch.inference_mode():
         redirect.print_table()
 if word in "speech":
     speech.main()
+if word in token2wav.TITLE.lower():
+    token2wav.print_table()

@@ -47,6 +47,22 @@ _SGLANG_OMNI = (
     *(f"{_FISH}.fish_speech.models.text2semantic.{module}" for module in ("audio_decoder", "modeling")),
 )
 
+OMNI_ASCEND = "vllm_omni.platforms.npu.models.step_audio2_token2wav"
+# StyleTTS2's own repository has these names, but so may any program.
+STYLETTS2_CHECKOUT = ("Modules.istftnet", "Modules.hifigan")
+_STEP_AUDIO2 = (
+    *(f"cosyvoice2.flow.{module}" for module in ("decoder_dit", "flow_matching")),
+    "cosyvoice2.transformer.upsample_encoder_v2",
+    *(f"flashcosyvoice.modules.{module}" for module in ("hifigan", "hifigan_components.layers")),
+)
+_TOKEN2WAV = (
+    *_STEP_AUDIO2,
+    *(f"stepaudio2.{module}" for module in (*_STEP_AUDIO2, "causal_vocoder.generator")),
+    *("vllm_omni.model_executor.models.cosyvoice3.code2wav_core.hifigan", OMNI_ASCEND),
+    *("cosyvoice.hifigan.generator", "kokoro.istftnet"),
+    *(f"{package}{module}" for package in ("", "styletts2.") for module in STYLETTS2_CHECKOUT),
+)
+
 # Module: the offroad module whose `rows` apply once it has loaded.
 PATCHED = {
     "transformers.utils.import_utils": "offroad.patches.transformers",
@@ -57,6 +73,7 @@ PATCHED = {
     "transformers.integrations.hub_kernels": "offroad.patches.transformers_hybrid",
     **dict.fromkeys(_VLLM, "offroad.patches.vllm"),
     **dict.fromkeys(_SGLANG_OMNI, "offroad.patches.sglang_omni"),
+    **dict.fromkeys(_TOKEN2WAV, "offroad.patches.token2wav"),
 }
 
 # Module: the offroad module whose `apply` redirects it once it has loaded. torch comes first.
