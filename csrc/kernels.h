@@ -6,6 +6,7 @@
 #include "delta_rule/problem.h"
 #include "linear/problem.h"
 #include "norm/problem.h"
+#include "snake_conv/problem.h"
 
 namespace offroad {
 
@@ -15,6 +16,7 @@ struct Kernels {
   const delta_rule::Kernels& delta_rule;
   const linear::Kernels& linear;
   const norm::Kernels& norm;
+  const snake_conv::Kernels& snake_conv;
 };
 
 }  // namespace offroad

@@ -16,6 +16,7 @@ nb::object prepare(Fields fields, int threads);
 }  // namespace delta_rule
 namespace linear { nb::object call(Fields fields, int threads); }
 namespace norm { nb::object call(Fields fields, int threads); }
+namespace snake_conv { nb::object call(Fields fields, int threads); }
 
 namespace {
 
@@ -46,6 +47,7 @@ NB_MODULE(_native, module) {
   module.def("delta_rule_prepare", run<delta_rule::prepare>);
   module.def("linear", run<linear::call>);
   module.def("norm", run<norm::call>);
+  module.def("snake_conv", run<snake_conv::call>);
 }
 
 }  // namespace offroad

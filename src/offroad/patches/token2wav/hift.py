@@ -5,27 +5,19 @@ import inspect
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from offroad.ops._snake_conv import CHANNEL_STEP, snake_conv
 from offroad.patches.token2wav import eager, probes
 from offroad.patches.token2wav.probes import Function
 
 Kinds = set[tuple[int, eager.Kind | None]]
 
 
-def _snake(layer: Any, x: Tensor, out: Tensor) -> Tensor:
-    alpha = layer.alpha.exp() if layer.alpha_logscale else layer.alpha
-    torch.mul(x, alpha, out=out).sin_().square_()
-    return torch.addcmul(x, out, 1 / (alpha + layer.no_div_by_zero), out=out)
-
-
-def _conv(layer: Any, x: Tensor) -> Tensor:
-    """On (batch, samples, channels). A causal layer is padded at both ends, and one end is cut off."""
-    padding = getattr(layer, "causal_padding", layer.padding[0])
-    image = x[:, None].permute(0, 3, 1, 2)
-    y = F.conv2d(image, layer.weight[:, :, None], layer.bias, 1, (0, padding), (1, layer.dilation[0]))
-    return y[:, :, 0, : x.shape[1]].mT
+def _step(snake: Any, conv: Any, x: Tensor, residual: Tensor | None) -> Tensor:
+    alpha = snake.alpha.exp() if snake.alpha_logscale else snake.alpha
+    gain, left = 1 / (alpha + snake.no_div_by_zero), getattr(conv, "causal_padding", conv.padding[0])
+    return snake_conv(x, alpha, gain, conv.weight, conv.bias, residual, conv.dilation[0], left)
 
 
 def _stages(block: Any) -> list[tuple[Any, ...]]:
@@ -34,10 +26,8 @@ def _stages(block: Any) -> list[tuple[Any, ...]]:
 
 def _run(block: Any, x: Tensor) -> Tensor:
     x = x.mT.contiguous()
-    scratch = torch.empty_like(x)
     for snake, conv, next_snake, next_conv in _stages(block):
-        y = _conv(conv, _snake(snake, x, scratch))
-        x = _conv(next_conv, _snake(next_snake, y, scratch)).add_(x)
+        x = _step(next_snake, next_conv, _step(snake, conv, x, None), x)
     return x.mT
 
 
@@ -60,7 +50,8 @@ def residual_block(cls: type, original: Function) -> Function:
     def compare() -> Kinds:
         kinds: Kinds = set()
         for options in [{}, {"causal": True}][: 1 + ("causal" in inspect.signature(cls).parameters)]:
-            block, x = probes.randomised(cls(4, 3, [1, 3], **options)), probes.wave(2, 4, 11)
+            block = probes.randomised(cls(CHANNEL_STEP, 3, [1, 3], **options))
+            x = probes.wave(2, CHANNEL_STEP, 11)
             probes.require_same(_run(block, x), original(block, x), 1e-4)
             kinds |= _kinds(block)
         return {entry for entry in kinds if entry[1] is not None}

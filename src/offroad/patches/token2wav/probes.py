@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from offroad import _state
 from offroad.hooks import ledger
 from offroad.hooks.ledger import Drift
 
@@ -28,9 +29,9 @@ def require_parameters(original: Function, *known: str) -> list[str]:
 
 @contextmanager
 def trial() -> Iterator[None]:
-    """Runs on the CPU, leaves the program's random stream alone, and turns any failure into Drift."""
+    """Runs on the CPU, leaves the random stream and the call counts alone, and turns any failure into Drift."""
     with _lock, torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        state = torch.get_rng_state()
+        state, calls = torch.get_rng_state(), _state.calls.copy()
         torch.default_generator.manual_seed(0)
         try:
             yield
@@ -40,6 +41,8 @@ def trial() -> Iterator[None]:
             raise Drift(f"a trial run raised {type(error).__name__}: {error}") from error
         finally:
             torch.set_rng_state(state)
+            _state.calls.clear()
+            _state.calls.update(calls)
 
 
 def require_same(ours: Any, theirs: Any, tolerance: float) -> None:
