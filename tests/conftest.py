@@ -5,8 +5,8 @@ import pytest
 
 import offroad
 
-# These need the emulated device, and test_devices.py runs them in a process of their own.
-collect_ignore = ["npu"]
+# These change the whole process, so test_devices.py and test_vocoders.py run each in its own.
+collect_ignore = ["npu", "vocoders"]
 
 
 def pytest_addoption(parser):

@@ -37,7 +37,7 @@ def check(path, device="cpu", find=offroad.resolve):
     assert any(key.startswith(("out.", "after.")) for key in tensors)
     for key, want in tensors.items():
         kind, _, name = key.partition(".")
-        if kind == "mask" or (kind == "in" and f"after.{name}" in tensors):
+        if kind in ("mask", "state", "after_rng") or (kind == "in" and f"after.{name}" in tensors):
             continue
         got = (results[int(name)] if kind == "out" else arguments[name]).cpu()
         assert (got.shape, got.dtype) == (want.shape, want.dtype), key

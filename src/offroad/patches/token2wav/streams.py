@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from offroad.hooks.ledger import Drift
-from offroad.patches.token2wav import probes
+from offroad.patches.token2wav import memory, probes
 from offroad.patches.token2wav.probes import Function
 
 _CONV, _ATTENTION = "cnn_cache_buffer", "att_cache_buffer"
@@ -70,7 +70,7 @@ def _new_caches(owner: Any, model: Any, steps: tuple[int, ...], batch: int, fram
         depth, block = len(model.blocks), model.blocks[0]
         heads, size = block.attn.num_heads, 2 * block.attn.head_dim
         conv = block.conv.in_channels + block.conv.out_channels, block.conv.kernel_size - 1
-    return like.new_empty(*steps, depth, batch, *conv), like.new_empty(*steps, depth, batch, heads, frames, size)
+    return like.new_empty(*steps, depth, batch, *conv), memory.empty(owner, like, *steps, depth, batch, heads, frames, size)
 
 
 def _writing_to(module: Any, caches: tuple[Tensor, Tensor]) -> Any:

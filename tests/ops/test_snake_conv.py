@@ -1,0 +1,72 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from offroad.ops._snake_conv import snake_conv
+
+
+def arguments(rows=1, samples=9, channels=64, taps=3, dilation=1, left=1):
+    x, residual = torch.randn(2, rows, samples, channels) * 3
+    alpha, gain, bias = torch.randn(3, channels)
+    weight = torch.randn(channels, channels, taps) / channels**0.5
+    names = ["x", "alpha", "gain", "weight", "bias", "residual", "dilation", "left"]
+    return dict(zip(names, (x, alpha, gain, weight, bias, residual, dilation, left), strict=True))
+
+
+def reference(x, alpha, gain, weight, bias, residual, dilation, left):
+    x = x.double()
+    padded = F.pad((x + gain * (x * alpha).sin() ** 2).mT, (left, dilation * (weight.shape[2] - 1) - left))
+    y = F.conv1d(padded, weight.double(), dilation=dilation).mT
+    return y + sum(term for term in (bias, residual) if term is not None)
+
+
+def assert_right(call):
+    got, want = snake_conv(**call), reference(**call)
+    assert got.shape == want.shape
+    assert (got - want).norm() < 3e-6 * want.norm() and (got - want).abs().max() < 1e-5 * want.abs().max()
+
+
+@pytest.mark.parametrize(
+    "sizes",  # rows, samples, channels, taps, dilation, left
+    [
+        (1, 1, 64, 1, 1, 0), (1, 2, 64, 11, 5, 25), (2, 37, 64, 3, 1, 1), (1, 501, 64, 7, 1, 6),
+        (2, 743, 64, 4, 3, 0), (1, 61, 128, 11, 5, 50), (1, 30, 192, 8, 2, 7), (1, 24, 64, 5, 40, 80),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_matches_float64(sizes, backend, calls):
+    call = arguments(*sizes)
+    assert_right(call)
+    assert_right(call | {"bias": None, "residual": None, "x": call["x"].mT.contiguous().mT})
+    assert calls() == {("snake_conv", backend): 2}
+
+
+def test_other_widths_take_the_portable_path(isa, calls):
+    assert_right(arguments(channels=24))
+    assert calls() == {("snake_conv", "portable"): 1}
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e3, 1e12])
+def test_inputs_of_any_size(scale, backend):
+    call = arguments()
+    assert_right(call | {"x": call["x"] * scale})
+
+
+def test_nan_shows_and_stays_in_its_row(backend):
+    call = arguments(rows=2)
+    call["x"][0, -1, 5] = torch.nan
+    got = snake_conv(**call)
+    assert got[0, -2:].isnan().all() and got[1].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"left": -1}, {"left": 3}, {"dilation": 0}, {"alpha": torch.ones(63)}, {"bias": torch.ones(64).half()},
+        {"weight": torch.ones(128, 64, 3)}, {"residual": torch.ones(1, 8, 64)},
+    ],
+    ids=lambda bad: next(iter(bad)),
+)  # fmt: skip
+def test_the_kernel_refuses(bad, isa):
+    with pytest.raises(ValueError, match="refuses"):
+        snake_conv(**arguments() | bad)

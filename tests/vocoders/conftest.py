@@ -1,0 +1,4 @@
+from support import vocoders
+
+vocoders.expose()
+vocoders.install()
