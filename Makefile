@@ -69,6 +69,7 @@ build/upstream/.%: | $(VENV)/.tools
 	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
 		CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=TRUE \
 		$(PIP) --no-deps --no-compile --target build/upstream/$* $(UPSTREAM_$*)
+	rm -f build/upstream/$*/torchaudio/lib/*.so  # built for CUDA, and optional
 	touch $@
 
 # Kokoro speaks only with a real voice, and its makers publish those on npm.

@@ -50,7 +50,11 @@ def build():
 def cases(flow, hift):
     """Name, seconds of audio, rounds, and a function that returns what is compared."""
     prompt, tokens = (torch.randint(6561, (1, count)) for count in (PROMPT, TOKENS))
-    prompt_mel, speaker, mel = torch.randn(1, 2 * PROMPT, 80), torch.randn(1, 192), torch.randn(1, 80, 2 * TOKENS)
+    prompt_mel, speaker, mel = (
+        torch.randn(1, 2 * PROMPT, 80),
+        torch.randn(1, 192),
+        torch.randn(1, 80, 2 * TOKENS),
+    )
 
     def vocoder():
         torch.manual_seed(0)
@@ -110,5 +114,12 @@ def print_table():
                 error, most = (got - want).abs().max(), MOST_MEL_ERROR
             if not error < most:
                 raise AssertionError(f"offroad is wrong on {name}: error {error:.2g}")
-            cells = name, f"{audio:.0f}", f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.2f}x", f"{error:.0e}"
+            cells = (
+                name,
+                f"{audio:.0f}",
+                f"{theirs:.2f}",
+                f"{ours:.2f}",
+                f"{theirs / ours:.2f}x",
+                f"{error:.0e}",
+            )
             print(f"| {' | '.join(cells)} |", flush=True)

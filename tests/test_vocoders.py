@@ -4,7 +4,7 @@ import pytest
 from support import processes
 
 
-@pytest.mark.parametrize("tests", ["tests/vocoders", "tests/npu/test_token2wav.py"])
+@pytest.mark.parametrize("tests", ["tests/vocoders", "tests/npu/vocoders"])
 def test_with_the_real_packages(tests):
     result = processes.run(sys.executable, "-m", "pytest", "-q", tests, cwd=processes.ROOT)
     assert " passed" in result.stdout and " skipped" not in result.stdout

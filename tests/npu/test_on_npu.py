@@ -60,7 +60,9 @@ def test_matches_the_reference(name, chip, mode):
     assert ran > 10
 
 
-@pytest.mark.parametrize("path", golden.cases("attention") + golden.cases("recurrent"), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", golden.cases("attention") + golden.cases("recurrent"), ids=lambda path: path.stem
+)
 def test_golden(path, calls):
     golden.check(path, "npu", lambda name: npu.without_sync(offroad.resolve(name)))
     assert {row["device"] for row in offroad.report()["calls"]} <= {"npu"}

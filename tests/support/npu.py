@@ -63,7 +63,9 @@ class NpuTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
-        # Inference mode skips the step that breaks composite ops down.
+        # Inference mode skips the step that breaks composite ops down, and our SDPA with it.
+        if op is aten.scaled_dot_product_attention.default:
+            return _sdpa(*args, **kwargs)
         if (decomposed := op.decompose(*args, **kwargs)) is not NotImplemented:
             return decomposed
         _inspect(op, args, kwargs)

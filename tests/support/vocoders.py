@@ -4,13 +4,14 @@ import json
 import logging
 import sys
 import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from types import ModuleType
 
 import torch
 
 import offroad
+from offroad.hooks import catalog
 from support import golden
 from support.processes import UPSTREAM
 
@@ -60,6 +61,20 @@ def install():
 
 @contextmanager
 def unpatched():
+    """Upstream's own methods, with the redirect still on. Far quicker than `uninstalled`."""
+    with ExitStack() as stack:
+        for row in offroad.report()["patches"]:
+            cls, _, method = row["target"].rpartition(".")
+            if catalog.PATCHED.get(cls.rpartition(".")[0]) == "offroad.patches.token2wav":
+                ours = vars(find(cls))[method]
+                if "/offroad/patches/" in ours.__code__.co_filename:
+                    stack.callback(setattr, find(cls), method, ours)
+                    setattr(find(cls), method, ours.__wrapped__)
+        yield
+
+
+@contextmanager
+def uninstalled():
     offroad.uninstall()
     try:
         yield
@@ -95,7 +110,9 @@ def error(got, want):
 
 def pitch(rows, samples, harmonics=9):
     """Frequencies that vary at every sample, with unvoiced stretches."""
-    f0 = (150 + 100 * torch.rand(rows, samples, 1)) * (torch.rand(rows, samples, 1).mul(0.3).cumsum(1).sin() > -0.5)
+    f0 = (150 + 100 * torch.rand(rows, samples, 1)) * (
+        torch.rand(rows, samples, 1).mul(0.3).cumsum(1).sin() > -0.5
+    )
     return f0 * torch.arange(1, harmonics + 1)
 
 
@@ -157,7 +174,12 @@ def causal_hift(module, base_channels=128):
 def utterance(seed=0):
     """Prompt tokens, their mel, a speaker, and the tokens to say."""
     torch.manual_seed(seed)
-    return torch.randint(6561, (1, 6)), torch.randn(1, 12, 80), torch.randn(1, 192), torch.randint(6561, (1, 13))
+    return (
+        torch.randint(6561, (1, 6)),
+        torch.randn(1, 12, 80),
+        torch.randn(1, 192),
+        torch.randint(6561, (1, 13)),
+    )
 
 
 def offline(model, prompt, mel, speaker, tokens):
@@ -167,11 +189,9 @@ def offline(model, prompt, mel, speaker, tokens):
 
 def stream(model, prompt, mel, speaker, tokens):
     """Yields each chunk's mel."""
-    with torch.compiler.set_stance("force_eager"):  # upstream's own compile takes half a minute
-        cache = model.setup_cache(torch.cat([prompt, prompt[:, :3]], 1), mel, speaker, 3)
+    cache = model.setup_cache(torch.cat([prompt, prompt[:, :3]], 1), mel, speaker, 3)
     for start in (0, 5, 10):
-        with torch.compiler.set_stance("force_eager"):
-            chunk, cache = model.inference_chunk(tokens[:, start : start + 8], speaker, cache, start == 10, 3)
+        chunk, cache = model.inference_chunk(tokens[:, start : start + 8], speaker, cache, start == 10, 3)
         yield chunk
 
 

@@ -22,7 +22,8 @@ def flow():
 @pytest.fixture(scope="module")
 def expected(flow):
     """Upstream's mels. This also shows that a model built under offroad runs after `uninstall`."""
-    with vocoders.unpatched():
+    with vocoders.uninstalled(), torch.compiler.set_stance("force_eager"):  # compiling takes half a minute
+        assert hasattr(type(flow.encoder).forward_chunk, "_torchdynamo_orig_callable")
         twin = pickle.loads(pickle.dumps(flow))
         return offline(twin, *utterance()), list(stream(twin, *utterance()))
 
@@ -137,5 +138,3 @@ def test_edited_weights_are_seen(flow):
 
 def test_the_encoder_is_not_compiled(flow):
     assert not hasattr(type(flow.encoder).forward_chunk, "_torchdynamo_orig_callable")
-    with vocoders.unpatched():
-        assert hasattr(type(flow.encoder).forward_chunk, "_torchdynamo_orig_callable")

@@ -25,7 +25,9 @@ def test_gives_upstreams_waveform(backend, calls):
 @pytest.mark.parametrize("module", [MINICPM, OMNI])
 def test_causal_vocoders(module, calls):
     model, mel = vocoders.causal_hift(module), torch.randn(1, 80, 20)
-    for got, want in zip(*both(lambda: [model.inference(mel, last)[0] for last in (True, False)]), strict=True):
+    for got, want in zip(
+        *both(lambda: [model.inference(mel, last)[0] for last in (True, False)]), strict=True
+    ):
         assert error(got, want) < 1e-5
     assert sum(calls().values()) == 2 * STEPS
 
@@ -73,7 +75,8 @@ def test_copies_and_pickles():
     model, mel = vocoders.hift(), torch.randn(1, 80, 4)
     want = seeded(model, mel)[0]
     assert torch.equal(seeded(copy.deepcopy(model), mel)[0], want)
-    for module in list(model.modules()):  # torch refuses to pickle weight norm
+    for module in list(model.modules()):  # torch cannot pickle weight norm, nor the hook that it leaves
+        module._load_state_dict_pre_hooks.clear()
         if torch.nn.utils.parametrize.is_parametrized(module):
             torch.nn.utils.parametrize.remove_parametrizations(module, "weight")
     pickled = pickle.dumps(model)

@@ -1,5 +1,6 @@
 import sys
 from importlib import import_module
+from operator import attrgetter
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from support.processes import UPSTREAM
 from support.vocoders import seeded, status
 
 import offroad
-from offroad.hooks import catalog
+from offroad.hooks import catalog, ledger
 
 MODULES = [
     name
@@ -18,24 +19,21 @@ MODULES = [
 LAYERS, DIT = "flashcosyvoice.modules.hifigan_components.layers", "cosyvoice2.flow.decoder_dit"
 
 
-def rows(module):
-    return [row for row in offroad.report()["patches"] if row["target"].startswith(f"{module}.")]
-
-
-@pytest.mark.parametrize("name", MODULES)
-def test_applied_once_and_undone(name):
-    module = import_module(name)
+def test_applied_once_and_undone():
+    targets = []
+    for name in MODULES:
+        module = import_module(name)
+        rows = [row for row in offroad.report()["patches"] if row["target"].startswith(f"{name}.")]
+        assert rows and all(row["status"] == "applied" for row in rows), name
+        targets += [(module, row["target"].removeprefix(f"{name}.")) for row in rows]
 
     def functions():
-        paths = [row["target"].removeprefix(f"{name}.").split(".") for row in applied]
-        return [getattr(getattr(module, path[0]), path[1]) if path[1:] else getattr(module, path[0]) for path in paths]
+        return [attrgetter(path)(module) for module, path in targets]
 
-    applied = rows(name)
-    assert applied and all(row["status"] == "applied" for row in applied)
     ours = functions()
     offroad.install()
     assert functions() == ours
-    with vocoders.unpatched():
+    with vocoders.uninstalled():
         assert not set(functions()) & set(ours)
         assert not any("/offroad/patches/" in function.__code__.co_filename for function in functions())
 
@@ -54,9 +52,8 @@ def edited(tmp_path, monkeypatch):
         return import_module(name)
 
     yield load
+    ledger.undo_within(name)
     del sys.modules[name]
-    with vocoders.unpatched():  # clears its rows
-        pass
 
 
 def test_classes_are_known_by_structure_and_import_draws_nothing(edited):

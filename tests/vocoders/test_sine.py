@@ -29,7 +29,17 @@ def test_golden(path):
 @pytest.mark.parametrize("name", SINES)
 @pytest.mark.parametrize("pulse", [False, True])
 def test_upstreams_bits_and_random_stream(name, pulse):
-    sizes = [(480, 4800), (300, 1000), (75, 700), (98, 392), (3, 50), (2, 41), (1, 9), (2.5, 101), (37.3, 900)]
+    sizes = [
+        (480, 4800),
+        (300, 1000),
+        (75, 700),
+        (98, 392),
+        (3, 50),
+        (2, 41),
+        (1, 9),
+        (2.5, 101),
+        (37.3, 900),
+    ]
     runs = [(source(name, scale, flag_for_pulse=pulse), pitch(2, samples)) for scale, samples in sizes]
     got, want = both(lambda: ([made._f02sine(f0) for made, f0 in runs], torch.rand(4)))
     torch.testing.assert_close(got, want, rtol=0, atol=0, check_stride=True)
@@ -53,7 +63,8 @@ def test_causal(scale, training):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("scale", "causal", "pulse"), [(480, False, False), (75, False, False), (480, True, False), (480, False, True)]
+    ("scale", "causal", "pulse"),
+    [(480, False, False), (75, False, False), (480, True, False), (480, False, True)],
 )
 def test_half_precision_stays_accurate(dtype, scale, causal, pulse):
     made = source(f"{MINICPM}.SineGen2", scale, causal, flag_for_pulse=pulse)
@@ -88,7 +99,12 @@ def test_gradients():
 
 @pytest.mark.parametrize(
     ("scale", "error", "words"),
-    [(0, ValueError, "positive"), (-2, ValueError, "positive"), (math.nan, ValueError, "positive"), (480, RuntimeError, "whole frame")],
+    [
+        (0, ValueError, "positive"),
+        (-2, ValueError, "positive"),
+        (math.nan, ValueError, "positive"),
+        (480, RuntimeError, "whole frame"),
+    ],
 )
 def test_refusals(scale, error, words):
     with pytest.raises(error, match=words):

@@ -26,7 +26,9 @@ def snake_conv(
 
     `left` zeros go before the conv's input, and after it as many as keep the length.
     """
-    is_native = _extension.module is not None and _state.backend != "portable" and x.shape[2] % CHANNEL_STEP == 0
+    is_native = (
+        _extension.module is not None and _state.backend != "portable" and x.shape[2] % CHANNEL_STEP == 0
+    )
     if is_native:
         tensors = (None if t is None else t.contiguous() for t in (x, alpha, gain, weight, bias, residual))
         outcome = _kernel.run((*tensors, dilation, left))

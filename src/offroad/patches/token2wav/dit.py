@@ -36,9 +36,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None]).transpose(1, 2)
 
 
-def _attention(layer: Any, x: Tensor, mask: Tensor | None, past: Tensor | None, cache: Tensor | None) -> Tensor:
+def _attention(
+    layer: Any, x: Tensor, mask: Tensor | None, past: Tensor | None, cache: Tensor | None
+) -> Tensor:
     """`past` and `cache` are (batch, heads, frames, key and value), newest chunk first."""
-    q, k, v = (_linear(to, x).unflatten(2, (layer.num_heads, -1)) for to in (layer.to_q, layer.to_k, layer.to_v))
+    q, k, v = (
+        _linear(to, x).unflatten(2, (layer.num_heads, -1)) for to in (layer.to_q, layer.to_k, layer.to_v)
+    )
     q, k = layer.q_norm(q), layer.k_norm(k)
     if cache is not None:
         new = x.shape[1]

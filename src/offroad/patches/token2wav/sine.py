@@ -123,7 +123,9 @@ def _sines(
 
 def _compare(cls: type, original: Function, ours: Function, has_causal: bool, carries: bool) -> None:
     f0 = (probes.wave(2, 13, 3) * 400).relu()
-    for causal, training, pulse, scale in itertools.product({False, has_causal}, *[(False, True)] * 2, (2, 3)):
+    for causal, training, pulse, scale in itertools.product(
+        {False, has_causal}, *[(False, True)] * 2, (2, 3)
+    ):
         # Not its constructor, which in causal mode draws 259 MB of noise.
         source: Any = object.__new__(cls)
         nn.Module.__init__(source)
@@ -137,7 +139,9 @@ def _compare(cls: type, original: Function, ours: Function, has_causal: bool, ca
 
 
 def replacement(cls: type, original: Function) -> Function:
-    carries = len(probes.require_parameters(original, "f0_values", "f0_values phase_acc next_overlap trim")) > 1
+    carries = (
+        len(probes.require_parameters(original, "f0_values", "f0_values phase_acc next_overlap trim")) > 1
+    )
     has_causal = "causal" in cls.__init__.__code__.co_names  # type: ignore[misc]
 
     def plain(self: Any, f0_values: Tensor) -> Any:

@@ -61,7 +61,9 @@ def without_buffer(original: Function) -> Function:
     return construct
 
 
-def _new_caches(owner: Any, model: Any, steps: tuple[int, ...], batch: int, frames: int) -> tuple[Tensor, Tensor]:
+def _new_caches(
+    owner: Any, model: Any, steps: tuple[int, ...], batch: int, frames: int
+) -> tuple[Tensor, Tensor]:
     like = getattr(owner, _CONV)
     if not hasattr(model, "blocks"):  # an engine put in the DiT's place keeps the stock sizes
         depth, _, heads, _, size = getattr(owner, _ATTENTION).shape[-5:]
@@ -70,7 +72,9 @@ def _new_caches(owner: Any, model: Any, steps: tuple[int, ...], batch: int, fram
         depth, block = len(model.blocks), model.blocks[0]
         heads, size = block.attn.num_heads, 2 * block.attn.head_dim
         conv = block.conv.in_channels + block.conv.out_channels, block.conv.kernel_size - 1
-    return like.new_empty(*steps, depth, batch, *conv), memory.empty(owner, like, *steps, depth, batch, heads, frames, size)
+    return like.new_empty(*steps, depth, batch, *conv), memory.empty(
+        owner, like, *steps, depth, batch, heads, frames, size
+    )
 
 
 def _writing_to(module: Any, caches: tuple[Tensor, Tensor]) -> Any:
@@ -89,9 +93,18 @@ def step(original: Function) -> Function:
 
     @functools.wraps(original)
     def forward_chunk(
-        self: Any, x: Tensor, mu: Any, t: Any, spks: Any, cond: Any, cnn_cache: Any = None, att_cache: Any = None
+        self: Any,
+        x: Tensor,
+        mu: Any,
+        t: Any,
+        spks: Any,
+        cond: Any,
+        cnn_cache: Any = None,
+        att_cache: Any = None,
     ) -> Any:
-        caches = next(_steps.get() or iter(()), None) or _new_caches(self, self, (), len(x), _frames(x, att_cache))
+        caches = next(_steps.get() or iter(()), None) or _new_caches(
+            self, self, (), len(x), _frames(x, att_cache)
+        )
         return original(_writing_to(self, caches), x, mu, t, spks, cond, cnn_cache, att_cache)
 
     return forward_chunk
@@ -102,7 +115,14 @@ def solver(original: Function) -> Function:
 
     @functools.wraps(original)
     def solve_euler_chunk(
-        self: Any, x: Tensor, t_span: Any, mu: Any, spks: Any, cond: Any, cnn_cache: Any = None, att_cache: Any = None
+        self: Any,
+        x: Tensor,
+        t_span: Any,
+        mu: Any,
+        spks: Any,
+        cond: Any,
+        cnn_cache: Any = None,
+        att_cache: Any = None,
     ) -> Any:
         caches = _new_caches(self, self.estimator, (len(t_span) - 1,), 2 * len(x), _frames(x, att_cache))
         token = _steps.set((caches[0][n], caches[1][n]) for n in range(len(t_span) - 1))

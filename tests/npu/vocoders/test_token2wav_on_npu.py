@@ -53,7 +53,9 @@ def test_flow(package):
     flow = vocoders.flow(package)
     moved, inputs = on_npu(flow), [x.to("npu") for x in utterance()]
     got = [x.cpu() for x in (offline(moved, *inputs), *stream(moved, *inputs))]
-    torch.testing.assert_close(got, [offline(flow, *utterance()), *stream(flow, *utterance())], rtol=0, atol=1e-5)
+    torch.testing.assert_close(
+        got, [offline(flow, *utterance()), *stream(flow, *utterance())], rtol=0, atol=1e-5
+    )
 
 
 def test_hift():
