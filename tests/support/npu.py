@@ -66,6 +66,8 @@ class NpuTensor(torch.Tensor):
         # Inference mode skips the step that breaks composite ops down, and our SDPA with it.
         if op is aten.scaled_dot_product_attention.default:
             return _sdpa(*args, **kwargs)
+        if op is aten.upsample_linear1d.vec:  # whose Python decomposition would hide the kernel
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if (decomposed := op.decompose(*args, **kwargs)) is not NotImplemented:
             return decomposed
         _inspect(op, args, kwargs)

@@ -126,6 +126,8 @@ torch.manual_seed(0)
 stand_in_for_files()
 cls = {"step": "token2wav.Token2wav", "minicpm": "stepaudio2.token2wav.Token2wav"}.get(family)
 speaker = find(cls)(str(folder)) if cls else omni()
+if family == "minicpm":
+    speaker._get_original_vocoder()  # or the first call would build it, and draw random numbers
 for speak in (whole, streamed):
     got, want = vocoders.both(lambda: speak(speaker))  # noqa: B023
     silence = 3840 * (family == "minicpm" and speak is streamed)  # it starts a stream with this

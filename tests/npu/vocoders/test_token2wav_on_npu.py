@@ -1,6 +1,7 @@
 """The real flow and vocoders on the emulated device."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -60,8 +61,8 @@ def test_flow(package):
 
 def test_hift():
     hift, mel = vocoders.hift(32), torch.randn(1, 80, 10)
-    run = warm_then_without_sync(lambda mel, moved=on_npu(hift): seeded(moved, mel)[0])  # noqa: B008
-    got = run(mel.to("npu"))
+    run = warm_then_without_sync(partial(seeded, on_npu(hift)))
+    got = run(mel.to("npu"))[0]
     with vocoders.unpatched():
         assert error(got, seeded(hift, mel)[0]) < 1e-4
 
