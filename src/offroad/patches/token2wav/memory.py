@@ -11,7 +11,7 @@ from torch import Tensor
 
 from offroad.patches.token2wav import eager
 
-# For each model, the last block that no tensor uses any more. Kept apart, so that it is never pickled.
+# Each model's unused blocks: two, as a chunk reads one and fills another. Kept apart, so never pickled.
 _spare: weakref.WeakKeyDictionary[object, deque[mmap.mmap]] = weakref.WeakKeyDictionary()
 
 
@@ -29,7 +29,7 @@ def empty(owner: object, like: Tensor, *shape: int) -> Tensor:
     """As `like.new_empty`."""
     if not (eager.is_cpu_inference(like) and all(shape) and hasattr(mmap, "MAP_PRIVATE")):
         return like.new_empty(shape)
-    spare, size = _spare.setdefault(owner, deque(maxlen=1)), math.prod(shape) * like.element_size()
+    spare, size = _spare.setdefault(owner, deque(maxlen=2)), math.prod(shape) * like.element_size()
     block = _block(spare, size)
     lent = memoryview(block)[:size]  # lives exactly as long as the tensor's storage
     weakref.finalize(lent, spare.append, block)
