@@ -15,7 +15,7 @@ void run(Problem& p, int allowed) {
   const Kernels& kernels = active_kernels().linear;
   const Scratch scratch(kernels.staged_bytes(p));
   p.staged = scratch.data();
-  parallel_for(p.rows, threads_for(8.0 * p.rows * p.depth, allowed), [&](Index row, int) { kernels.stage(p, row); });
+  parallel_for(p.rows, threads_for(16.0 * p.rows * p.depth, allowed), [&](Index row, int) { kernels.stage(p, row); });
 
   // Tasks shrink, so that long streams come first and threads still finish together.
   const int threads = threads_for(double(p.rows + 3) * p.outputs * p.depth, allowed);
@@ -33,6 +33,7 @@ void run(Problem& p, int allowed) {
 
 nb::object call(Fields in, int threads) {
   const Tensor x = in.tensor(), weight = in.tensor(), scales = in.tensor(), multipliers = in.tensor(), bias = in.tensor();
+  const Tensor gate = in.tensor();
   const DType dtype = in.skip_none() ? x.dtype : in.dtype();
   require(x.is_float() && x.rank == 2 && x.shape[1] > 0 && weight.rank == 2 && is_float(dtype));
   Problem p{};
@@ -44,13 +45,13 @@ nb::object call(Fields in, int threads) {
   } else {
     require(scales ? weight.is(DType::i8, {p.outputs, p.depth}) : weight.is_floats({p.outputs, p.depth}));
   }
-  require(has_adjacent_items(weight) && bias.absent_or_floats({p.outputs}));
+  require(has_adjacent_items(weight) && bias.absent_or_floats({p.outputs}) && gate.absent_or_floats({p.rows, p.depth}));
   require(weight.dtype != DType::i8 || scales.is(DType::f32, {p.outputs}));
   p.format = multipliers ? Weights::int4 : scales ? Weights::int8
              : weight.dtype == DType::bf16 ? Weights::bf16 : weight.dtype == DType::f16 ? Weights::f16 : Weights::f32;
 
   nb::object out;
-  p.x = x.matrix(), p.weight = weight.matrix(), p.multipliers = multipliers.matrix();
+  p.x = x.matrix(), p.gate = gate.matrix(), p.weight = weight.matrix(), p.multipliers = multipliers.matrix();
   p.scales = scales.matrix(), p.bias = bias.matrix(), p.out = allocate(out, x, dtype, {p.rows, p.outputs}).matrix();
   if (p.rows > 0 && p.outputs > 0) {
     nb::gil_scoped_release unlocked;

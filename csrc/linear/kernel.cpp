@@ -36,6 +36,12 @@ float to_shorts(const float* items, Index count, char* to) {
   return most / 32767 + fault;
 }
 
+void apply_gate(const Matrix& gate, Index row, Index first, Index count, float* items) {
+  alignas(64) float z[ShortMath<false>::kSpan];
+  load_row(gate.dtype, gate.data + row * gate.row + first * gate.column, gate.column, count, z);
+  for (Index i = 0; i < count; i += kLanes) store(items + i, load(items + i) * load(z + i) * sigmoid(load(z + i)));
+}
+
 void stage(const Problem& p, Index row) {
   constexpr Index kSpan = ShortMath<false>::kSpan;
   const Staging staging(p);
@@ -46,6 +52,7 @@ void stage(const Problem& p, Index row) {
     float* items = uses_shorts(p) ? span : reinterpret_cast<float*>(to) + k;
     fill_zero(items + count - kBlock, kBlock);
     load_row(p.x.dtype, p.x.data + row * p.x.row + k * p.x.column, p.x.column, real, items);
+    if (p.gate.data) apply_gate(p.gate, row, k, real, items);
     if (uses_shorts(p)) write(to + staging.scales + 4 * (k / kSpan), to_shorts(items, count, to + 2 * k));
     else if (p.format != Weights::f32 && p.format != Weights::f16) reorder_pairs<Alternate>(items, count);
   }
@@ -71,8 +78,8 @@ INLINE void multiply_tile(const Tile& tile, const Walk& walk, Index count, Vec* 
   for (Index block = 0; block < count / kBlock; ++block) {
     const char* x = tile.x + block * (kBlock / Math::kItems * sizeof(Operand));
     UNROLL for (int n = 0; n < kTileOutputs; ++n)
-      UNROLL for (Index i = 0; i < kBlockBytes; i += 64)  // into L1 for a stream, and L2 for the next panel
-        __builtin_prefetch(tile.weights[n] + block * kBlockBytes + walk.ahead + i, 0, Rows <= kStreamedRows ? 3 : 2);
+      UNROLL for (Index i = 0; i < kBlockBytes; i += 64)
+        __builtin_prefetch(tile.weights[n] + block * kBlockBytes + walk.ahead + i);
     UNROLL for (Index k = 0; k < kBlock; k += 2 * kLanes) {
       Operand weights[kTileOutputs][kParts];
       UNROLL for (int n = 0; n < kTileOutputs; ++n)
@@ -133,20 +140,19 @@ INLINE void multiply_span(const Problem& p, const Staging& staging, Index first,
 }
 
 // `totals` must be readable for a whole number of vectors.
-void finish(const Problem& p, Index row, Range outputs, const Vec* totals) {
+void finish(const Problem& p, Range rows, Range outputs, const Vec* totals, Index row_gap) {
   for (Index first = outputs.begin; first < outputs.end; first += kLanes, totals += kLanes) {
     const Index count = lesser(kLanes, outputs.end - first);
-    float y[kLanes], other[kLanes];
-    store(y, sum_each(totals));
-    if (p.scales.data) {
-      load_row(p.scales.dtype, p.scales.data + first * p.scales.column, p.scales.column, count, other);
-      store(y, load(y) * load(other));
+    float y[kLanes];
+    const auto each = [&](const Matrix& values, float absent) {
+      if (values.data) load_row(values.dtype, values.data + first * values.column, values.column, count, y);
+      return values.data ? load(y) : splat(absent);
+    };
+    const Vec scales = each(p.scales, 1), bias = each(p.bias, 0);
+    for (Index m = 0; m < length(rows); ++m) {
+      store(y, sum_each(totals + m * row_gap) * scales + bias);
+      store_row(p.out.dtype, p.out.data + (rows.begin + m) * p.out.row + first * p.out.column, p.out.column, count, y);
     }
-    if (p.bias.data) {
-      load_row(p.bias.dtype, p.bias.data + first * p.bias.column, p.bias.column, count, other);
-      store(y, load(y) + load(other));
-    }
-    store_row(p.out.dtype, p.out.data + row * p.out.row + first * p.out.column, p.out.column, count, y);
   }
 }
 
@@ -154,7 +160,7 @@ void finish(const Problem& p, Index row, Range outputs, const Vec* totals) {
 template <class Math, class Format>
 void multiply_in_streams(const Problem p, Range outputs) {
   const Staging staging(p);
-  const Walk walk{ceil_div(length(outputs), kTileOutputs), kLanes, kTileOutputs * kLanes, 2048};
+  const Walk walk{ceil_div(length(outputs), kTileOutputs), kLanes, kTileOutputs * kLanes, 1792};
   for (Index first = 0; first < walk.output_gap; first += kLanes) {
     const Index count = lesser(kLanes, walk.output_gap - first);
     Vec totals[kStreamedRows * kTileOutputs * kLanes];
@@ -164,8 +170,7 @@ void multiply_in_streams(const Problem p, Range outputs) {
         multiply_span<Math, Format>(p, staging, outputs.begin + first + i, {0, p.rows}, k, walk, totals + i);
     for (Index n = 0; n < kTileOutputs; ++n) {
       const Index begin = outputs.begin + n * walk.output_gap + first;
-      for (Index m = 0; m < p.rows; ++m)
-        finish(p, m, {begin, lesser(begin + count, outputs.end)}, totals + m * walk.row_gap + n * kLanes);
+      finish(p, {0, p.rows}, {begin, lesser(begin + count, outputs.end)}, totals + n * kLanes, walk.row_gap);
     }
   }
 }
@@ -179,12 +184,12 @@ void multiply_as(const Problem& p, Range outputs) {
     const Range panel{first, lesser(first + kPanelOutputs, outputs.end)};
     for (Index row = 0; row < p.rows; row += kTileRows) {
       const Range rows{row, lesser(row + kTileRows, p.rows)};
-      const Walk walk{1, 1, kPanelOutputs, row > 0 ? 0 : kPanelOutputs * p.weight.row};
+      const Walk walk{1, 1, kPanelOutputs, row > 0 ? 0 : 2 * kTileOutputs * p.weight.row};
       for (Index i = 0; i < length(rows) * kPanelOutputs; ++i) totals[i] = Vec{};
       for (Index k = 0; k < p.depth; k += Math::kSpan)
         for (Index n = panel.begin; n < panel.end; n += kTileOutputs)
           multiply_span<Math, Format>(p, staging, n, rows, k, walk, totals + (n - first));
-      for (Index m = 0; m < length(rows); ++m) finish(p, row + m, panel, totals + m * kPanelOutputs);
+      finish(p, rows, panel, totals, walk.row_gap);
     }
   }
 }

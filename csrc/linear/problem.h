@@ -12,7 +12,7 @@ enum class Weights { f32, bf16, f16, int8, int4 };
 constexpr Index kGroup = 32, kBlock = 2 * kGroup;
 
 struct Problem {
-  Matrix x, weight, multipliers, scales, bias, out;
+  Matrix x, gate, weight, multipliers, scales, bias, out;
   Weights format;
   Index rows, outputs, depth;
   char* staged;  // x, as the kernel wants it

@@ -23,16 +23,27 @@ _op = Op(
 
 
 def linear(
-    x: Tensor, weight: Tensor | Quantized, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
+    x: Tensor,
+    weight: Tensor | Quantized,
+    bias: Tensor | None = None,
+    *,
+    gate: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x @ weight.T + bias`, in `dtype` or that of `x`. The weight may have another dtype, or come from `quantize`."""
+    """`(x * silu(gate)) @ weight.T + bias`, in `dtype` or that of `x`.
+
+    The weight may have another dtype, or come from `quantize`.
+    """
     if not isinstance(x, Tensor) or x.dim() == 0:
         raise InputError("x must be a tensor of shape (..., depth)")
     if x.dim() != 2:
-        y = linear(x[None].flatten(0, -2), weight, bias, dtype=dtype)
+        if gate is not None and getattr(gate, "shape", None) != x.shape:
+            raise InputError(f"gate must be a tensor of shape {tuple(x.shape)}")
+        rows, gates = x[None].flatten(0, -2), None if gate is None else gate[None].flatten(0, -2)
+        y = linear(rows, weight, bias, gate=gates, dtype=dtype)
         return y.view(*x.shape[:-1], y.shape[1])
     if not isinstance(weight, Quantized):
-        return _op(Call(x, weight, None, None, bias, dtype))[0]
+        return _op(Call(x, weight, None, None, bias, gate, dtype))[0]
     if x.shape[1] != weight.shape[1]:
         raise InputError(f"x has a depth of {x.shape[1]}, but weight has shape {weight.shape}")
-    return _op(Call(x, weight._codes, weight._scales, weight._multipliers, bias, dtype))[0]
+    return _op(Call(x, weight._codes, weight._scales, weight._multipliers, bias, gate, dtype))[0]

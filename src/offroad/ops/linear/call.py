@@ -18,6 +18,7 @@ class Call(NamedTuple):
     scales: Tensor | None = None  # for int8 and int4
     multipliers: Tensor | None = None  # for int4
     bias: Tensor | None = None
+    gate: Tensor | None = None
     dtype: torch.dtype | None = None
     names: str = ""
 
@@ -30,7 +31,7 @@ def check_shapes(call: Call) -> None:
     check = Checks(call)
     check.tensors()
     check.needs("multipliers", "scales")
-    for field in ("x", "bias"):
+    for field in ("x", "bias", "gate"):
         check.dtype(field, FLOATS)
     check.dtype("weight", FLOATS if call.scales is None else [torch.int8])
     check.dtype("scales", [torch.float32])
@@ -38,6 +39,7 @@ def check_shapes(call: Call) -> None:
     check.that(call.dtype in (None, *FLOATS), f"{{dtype}} must be {' or '.join(map(str, FLOATS))}")
 
     check.shape("x", ["rows", "depth"])
+    check.shape("gate", call.x.shape)
     depth = call.x.shape[1]
     check.that(depth > 0, "{x} has an empty last axis")
     blocks = -(-depth // BLOCK)

@@ -12,6 +12,8 @@ _ITEMS_AT_ONCE_ELSEWHERE = 1 << 25
 
 def run(call: Call) -> tuple[Tensor]:
     x, weight, bias = call.x, call.weight, call.bias
+    if call.gate is not None:
+        x = (x * functional.silu(call.gate.float())).to(x.dtype)
     dtype = call.dtype or x.dtype
     if x.dtype == weight.dtype == dtype and (bias is None or bias.dtype == dtype):
         return (functional.linear(x, weight, bias),)

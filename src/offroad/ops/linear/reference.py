@@ -16,4 +16,5 @@ def run(call: Call) -> tuple[Tensor]:
         weight = (torch.where(nibble < 8, nibble, nibble - 16) * call.multipliers[:, item // GROUP]).double()
     if call.scales is not None:
         weight = weight * call.scales.double()[:, None]
-    return (call.x.double() @ weight.T + (0 if call.bias is None else call.bias.double()),)
+    x = call.x.double() * (1 if call.gate is None else call.gate.double() * call.gate.double().sigmoid())
+    return (x @ weight.T + (0 if call.bias is None else call.bias.double()),)

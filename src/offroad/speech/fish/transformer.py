@@ -66,7 +66,7 @@ class Block(nn.Module):
         attended, _ = attention(q, keys, values, k_new=k, v_new=v, causal=True, **where)
         x = linear(attended.view(x.shape[0], -1), self.output)
         x, stream = norm(x, self.ffn_norm, eps=sizes.eps, residual=stream, sum_dtype=torch.float32)
-        return linear(nn.functional.silu(linear(x, self.gate)) * linear(x, self.up), self.down), stream
+        return linear(linear(x, self.up), self.down, gate=linear(x, self.gate)), stream
 
 
 class Transformer(nn.Module):
