@@ -41,7 +41,10 @@ def _gradients(run, call):
         x.float() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in call
     )
     call = copied(call, "cpu")
-    leaves = [x.requires_grad_() for x in call if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    inputs = [
+        x for name, x in call._asdict().items() if name != "scales"
+    ]  # those of a quantised weight are constants
+    leaves = [x.requires_grad_() for x in inputs if isinstance(x, torch.Tensor) and x.is_floating_point()]
     results = [x for x in run(call) if x is not None]
     generator = torch.Generator().manual_seed(0)
     loss = sum((x.nan_to_num(0, 0, 0) * torch.randn(x.shape, generator=generator)).sum() for x in results)

@@ -200,3 +200,16 @@ def test_private_varlen_backward_with_rows_that_see_no_key(keys):
     dout, got = torch.randn_like(out), torch.empty(3, 9, 2, 8).unbind()
     private("varlen_backward")(dout, *qkv, out, lse, *got, *options)
     assert_close(got, torch.autograd.grad(out, qkv, dout))
+
+
+def test_a_huge_window_is_no_limit(backend):
+    attend, x = resolve("flash_attn.flash_attn_func"), torch.randn(1, 5, 2, 8)
+    assert_close(attend(x, x, x, window_size=(2**70, 2**70)), attend(x, x, x))
+    with pytest.raises(ValueError, match="window_size"):
+        attend(x, x, x, window_size=(float("inf"), 0))
+
+
+def test_combining_a_split_that_had_no_keys():
+    out, lse = torch.randn(2, 1, 3, 2, 8), torch.randn(2, 1, 3, 2)
+    lse[1] = torch.inf
+    assert_close(resolve("flash_attn_interface.flash_attn_combine")(out, lse), (out[0], lse[0]))
