@@ -37,10 +37,14 @@ def _best_rate(work):
     return max(rates)
 
 
-@cache
+_peaks = []
+
+
 def peak_flops():
+    """The best seen so far. It is measured afresh for each case, since a shared machine's speed drifts."""
     probes = _probes()
-    return _best_rate(lambda _: probes.multiply_add(20_000_000))
+    _peaks.append(_best_rate(lambda _: probes.multiply_add(3_000_000)))
+    return max(_peaks)
 
 
 @cache

@@ -93,11 +93,10 @@ def pooled_update_rows(
     slots: Tensor | None, accepted: Tensor | None, edges: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The slots may be a table, whose first column is the conv state's. They also say how many sequences are packed."""
-    if isinstance(slots, Tensor):
-        if slots.dim() == 2 and slots.shape[1] > 0:
-            slots = slots[:, 0]
-        if edges is not None and slots.dim() == 1:
-            accepted, edges = first_rows(accepted, slots.shape[0]), first_rows(edges, slots.shape[0] + 1)
+    if slots is not None and getattr(slots, "ndim", 0) == 2 and slots.shape[1] > 0:
+        slots = slots[:, 0]
+    if edges is not None and isinstance(slots, Tensor) and slots.dim() == 1:
+        accepted, edges = first_rows(accepted, slots.shape[0]), first_rows(edges, slots.shape[0] + 1)
     return slots, accepted, edges
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from offroad.ops.conv1d import conv1d
+from offroad.ops.conv1d import _op
+from offroad.ops.conv1d.call import Call
 from offroad.shims._common import refuse
 from offroad.shims._conv import (
     POOLED_UPDATE_NAMES,
@@ -83,12 +84,15 @@ def causal_conv1d_update(
     if pad_slot_id is not None and pad_slot_id >= 0 and slots is not None:
         slots = slots.masked_fill(slots == pad_slot_id, -1)
     cast = as_state_dtype(x, conv_state)
-    result, _ = conv1d(
-        cast, weight, bias, silu=is_silu(activation), cu_seqlens=edges, state=conv_state,
-        slots=slots, null_slot=-1 if null_block_id is None else null_block_id,
-        accepted=accepted, update=True, out=cast if out is None else out,
-        _names=_OVER_X_NAMES if out is None else POOLED_UPDATE_NAMES,
+    target, names = (cast, _OVER_X_NAMES) if out is None else (out, POOLED_UPDATE_NAMES)
+    # Spelled out in Call's order: the canonical function's keywords cost a tenth of a batch of one.
+    fields = (
+        cast, weight, bias, conv_state, slots, edges, None, None, accepted, None, target,
+        -1 if null_block_id is None else int(null_block_id), is_silu(activation), False, True, False, names,
     )  # fmt: skip
+    call = tuple.__new__(Call, fields)
+    _op(call)
+    result = _op.as_result(call, target)
     return result if cast is x else result.to(x.dtype)
 
 
