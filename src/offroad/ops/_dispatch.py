@@ -22,6 +22,12 @@ CallT = TypeVar("CallT", bound=tuple[Any, ...])
 Results = tuple[Any, ...]
 
 
+def state_and_out(call: Any) -> tuple[Tensor, ...]:
+    """What a recurrent op writes: its state if it updates it, and the caller's output tensor."""
+    state = (call.state,) if call.update and call.state is not None else ()
+    return state if call.out is None else (*state, call.out)
+
+
 @dataclass(eq=False)
 class Op(Generic[CallT]):
     """An op: its checks and back ends, all functions of a named tuple whose first field is a tensor."""

@@ -77,11 +77,11 @@ class Engine:
         scheduler = self.scheduler
         try:
             while self._submitted:
-                scheduler.waiting.append(self._submitted.popleft())
+                request = self._submitted.popleft()
+                if request.finish is None:  # the last step may have seen its cancellation first
+                    scheduler.waiting.append(request)
             while self._cancelled:
-                request = self._cancelled.popleft()
-                scheduler.finish(request, "cancelled")
-            scheduler.waiting = deque(request for request in scheduler.waiting if request.finish is None)
+                scheduler.finish(self._cancelled.popleft(), "cancelled")
             with torch.inference_mode():
                 self._prefill()
                 self._decode()

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from offroad.ops._dispatch import Op
+from offroad.ops._dispatch import Op, state_and_out
 from offroad.ops.conv1d import native, portable, validate
-from offroad.ops.conv1d.call import Call, empty_results, written
+from offroad.ops.conv1d.call import Call, empty_results
 
 __all__ = ["conv1d"]
 
@@ -18,7 +18,7 @@ _op = Op(
     portable=portable.run,
     native=native.kernel,
     writable=("state", "out"),
-    written=written,
+    written=state_and_out,
 )
 
 

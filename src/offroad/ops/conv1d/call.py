@@ -40,11 +40,6 @@ class Call(NamedTuple):
         return x.dim() == 3 and x.shape[2] > 1 and x.stride(1) <= x.stride(2)
 
 
-def written(call: Call) -> tuple[Tensor, ...]:
-    state = (call.state,) if call.update and call.state is not None else ()
-    return state if call.out is None else (*state, call.out)
-
-
 def empty_results(call: Call) -> tuple[Tensor | None, Tensor | None]:
     x = call.x
     out = x.new_empty(x.mT.shape).mT if call.channels_last else x.new_empty(x.shape)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from offroad.ops._dispatch import Op
+from offroad.ops._dispatch import Op, state_and_out
 from offroad.ops.delta_rule import native, portable, validate
-from offroad.ops.delta_rule.call import Call, empty_results, written
+from offroad.ops.delta_rule.call import Call, empty_results
 
 __all__ = ["delta_rule"]
 
@@ -18,7 +18,7 @@ _op = Op(
     portable=portable.run,
     native=native.kernel,
     writable=("state", "out"),
-    written=written,
+    written=state_and_out,
 )
 
 

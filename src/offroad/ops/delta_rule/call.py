@@ -60,6 +60,10 @@ class Call(NamedTuple):
         return (heads, dim_v, self.dim_k) if self.state_v_first else (heads, self.dim_k, dim_v)
 
     @property
+    def token_state_dtype(self) -> torch.dtype:
+        return torch.float32 if self.state is None else self.state.dtype
+
+    @property
     def writes_each_token(self) -> bool:
         return self.update and self.slots is not None and self.slots.dim() == 2
 
@@ -80,17 +84,11 @@ def unpacked(call: Call) -> tuple[Call, Tensor, Tensor]:
     return call._replace(q=q, k=k, v=v, g=g, beta=beta), k, v
 
 
-def written(call: Call) -> tuple[Tensor, ...]:
-    state = (call.state,) if call.update and call.state is not None else ()
-    return state if call.out is None else (*state, call.out)
-
-
 def empty_results(call: Call) -> tuple[Tensor | None, Tensor | None]:
     rows, tokens, *_ = call.value_shape
     out = (call.q if call.v is None else call.v).new_empty(call.value_shape) if call.out is None else None
     if call.return_token_states:
-        dtype = torch.float32 if call.state is None else call.state.dtype
-        return out, call.q.new_empty((rows * tokens, *call.state_shape), dtype=dtype)
+        return out, call.q.new_empty((rows * tokens, *call.state_shape), dtype=call.token_state_dtype)
     final = (
         call.q.new_empty((call.batch, *call.state_shape), dtype=torch.float32) if call.return_state else None
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from offroad.ops._indexing import put_where, sequence_of_tokens, spread, take_rows
 from offroad.ops.delta_rule import chunks
-from offroad.ops.delta_rule.call import Call, empty_results, unpacked
+from offroad.ops.delta_rule.call import Call, unpacked
 from offroad.ops.delta_rule.tokens import Tokens
 from offroad.ops.delta_rule.validate import Sequences, locate
 
@@ -24,9 +24,7 @@ def run(call: Call) -> tuple[Tensor | None, Tensor | None]:
 
     kept = None
     if call.return_token_states:
-        kept = empty_results(call)[1]
-        assert kept is not None
-        kept = kept.new_zeros((tokens.count + 1, *kept.shape[1:]))
+        kept = v.new_zeros((tokens.count + 1, *call.state_shape), dtype=call.token_state_dtype)
     if longest > _MOST_STEPS and tokens.can_chunk and kept is None and not call.writes_each_token:
         states = chunks.advance(tokens, sequences, longest, states, out)
     else:
@@ -35,9 +33,11 @@ def run(call: Call) -> tuple[Tensor | None, Tensor | None]:
 
     if call.update and not call.writes_each_token:
         _store(call, sequences.source, states, sequences.length > 0)
-    if call.return_state:
+    if kept is not None:
+        kept = kept[:-1]
+    elif call.return_state:
         kept = _as_stored(call, states).clone(memory_format=torch.contiguous_format)
-    return _finish(call, sequences, out[:-1].view(v.shape)), kept[:-1] if call.return_token_states else kept  # type: ignore[index]
+    return _finish(call, sequences, out[:-1].view(v.shape)), kept
 
 
 def _longest(call: Call, sequences: Sequences) -> int:
