@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 CSRC := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: setup demo test sanitize lint bench
+.PHONY: setup demo test test-hosts sanitize lint bench
 setup: $(VENV)/.offroad
 
 demo: setup
@@ -17,6 +17,11 @@ VOCODERS := $(TOKEN2WAV) $(addprefix build/upstream/.,minicpm vocoders torchaudi
 
 test: setup $(addprefix build/upstream/.,flash vllm vllm15 ascend conv fla triton omni omni1 accelerate) build/vllm-env/.ready $(VOCODERS)
 	$(PYTEST) $(ARGS)
+
+HOSTS := $(patsubst tests/hosts/requirements/%.txt,build/hosts/.%,$(wildcard tests/hosts/requirements/*.txt))
+
+test-hosts: setup $(addprefix build/upstream/.,flash conv fla triton) $(HOSTS)
+	$(PYTEST) tests/hosts $(ARGS)
 
 # Python is not built with the sanitizers, so their run times are preloaded. It frees little at exit.
 sanitize: setup
@@ -64,11 +69,16 @@ UPSTREAM_vocoders := vllm-omni==0.30.0 styletts2==0.1.6 chatterbox-tts==0.1.7 ko
 UPSTREAM_audio := scipy==1.17.1
 UPSTREAM_torchaudio := torchaudio==2.11.1
 
+NO_CUDA_BUILD := $(foreach name,FLASH_ATTENTION CAUSAL_CONV1D MAMBA,$(name)_SKIP_CUDA_BUILD=TRUE $(name)_FORCE_BUILD=TRUE)
+
+build/hosts/.%: tests/hosts/requirements/%.txt | $(VENV)/.tools
+	rm -rf build/hosts/$* && mkdir -p build/hosts
+	$(NO_CUDA_BUILD) $(PIP) --no-deps --no-compile --no-build-isolation --ignore-requires-python --target build/hosts/$* -r $<
+	touch $@
+
 build/upstream/.%: | $(VENV)/.tools
 	rm -rf build/upstream/$* && mkdir -p build/upstream
-	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
-		CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=TRUE \
-		$(PIP) --no-deps --no-compile --target build/upstream/$* $(UPSTREAM_$*)
+	$(NO_CUDA_BUILD) $(PIP) --no-deps --no-compile --target build/upstream/$* $(UPSTREAM_$*)
 	rm -f build/upstream/$*/torchaudio/lib/*.so  # built for CUDA, and optional
 	touch $@
 

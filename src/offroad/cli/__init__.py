@@ -3,8 +3,14 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from offroad import _state
+
+_SPEECH_COMMANDS = {
+    "speak": "turn text into speech with Fish S2-Pro",
+    "serve": "serve Fish S2-Pro over HTTP, for OpenAI's and Fish's clients",
+}
 
 
 class _Version(argparse.Action):
@@ -45,19 +51,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         "doctor", help="show what works on this machine, and why", allow_abbrev=False
     )
     doctor.add_argument("--json", action="store_true", help="print JSON")
+    doctor.add_argument(
+        "--clear-probes",
+        action="store_true",
+        help="forget which GPU kernels worked, so that they are tried again",
+    )
 
     own, program = _split_program(list(sys.argv[1:] if argv is None else argv))
-    speak = commands.add_parser("speak", help="turn text into speech with Fish S2-Pro", allow_abbrev=False)
-    if own[:1] == ["speak"]:  # its imports would slow `run`
-        from offroad.cli import speak as speak_command
-
-        speak_command.add_arguments(speak)
-        return speak_command.main(parser.parse_args(own))
+    for name, description in _SPEECH_COMMANDS.items():
+        subparser = commands.add_parser(name, help=description, allow_abbrev=False)
+        if own[:1] == [name]:  # its imports would slow `run`
+            command = import_module(f"offroad.cli.{name}")
+            command.add_arguments(subparser)
+            return command.main(parser.parse_args(own))
     options = parser.parse_args(own)
     if options.command == "doctor":
         from offroad.cli import doctor as doctor_command
 
-        return doctor_command.main(options.json)
+        return doctor_command.main(options.json, options.clear_probes)
     if program in ([], ["-m"]):
         run.error("name a script, a module or a command to run")
     from offroad.cli import run as run_command

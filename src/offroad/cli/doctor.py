@@ -7,9 +7,9 @@ from typing import Any
 from offroad.hooks.reporting import table
 
 
-def main(as_json: bool) -> int:
+def main(as_json: bool, clear_probes: bool) -> int:
     try:
-        from offroad.doctor import examine
+        from offroad.doctor.findings import examine
     except (ImportError, ValueError) as error:  # no torch, or a bad OFFROAD_ISA
         print(f"offroad: {error}", file=sys.stderr)
         return 1

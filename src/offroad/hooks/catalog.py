@@ -12,12 +12,15 @@ if TYPE_CHECKING:
 
 # Distribution name: its version, and the top-level modules that it installs.
 DISTRIBUTIONS = {
-    "flash-attn": ("2.8.3", ("flash_attn",)),
+    "flash-attn": ("2.8.3", ("flash_attn", "flash_attn_2_cuda")),
     "flash-attn-3": ("3.0.0", ("flash_attn_interface", "flash_attn_3")),
     "sglang-kernel": ("0.4.10", ("sgl_kernel",)),
     "causal-conv1d": ("1.7.0", ("causal_conv1d",)),
     "fla-core": ("0.6.0", ("fla",)),
     "flash-linear-attention": ("0.6.0", ("fla",)),
+    "mamba-ssm": ("2.3.2", ("mamba_ssm",)),
+    "xformers": ("0.0.34", ("xformers",)),
+    "sageattention": ("1.0.6", ("sageattention",)),
 }
 STAND_INS = {module for _, modules in DISTRIBUTIONS.values() for module in modules}
 
