@@ -2,7 +2,7 @@
 
 import os
 
-BACKENDS = ("native", "portable")
+BACKENDS = ("native", "portable", "triton")
 DEVICES = ("auto", "cpu", "mps", "npu", "xpu", "cuda")
 
 # Whether offroad is installed in this process, for patched code that outlives `uninstall`.
@@ -10,6 +10,9 @@ active = False
 
 # The back end that the user forced, if any.
 backend: str | None = None
+
+# Whether a program's linear layers may go through the linear op.
+fast_linear = True
 
 # Where the program's CUDA requests go.
 device = "auto"
