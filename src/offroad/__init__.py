@@ -16,8 +16,9 @@ def install(**options: Any) -> None:
     """Activate offroad in this process and its children, as `offroad run` does.
 
     Options: `device` (where CUDA requests go: "auto", "cpu", "mps", "npu", "xpu" or "cuda"), `backend`
-    ("native", "portable", or None to choose for each call) and `report` (print a closing table on
-    stderr). A second call changes only the options that it names.
+    ("native", "portable", "triton", or None to choose for each call), `report` (print a closing table on
+    stderr), `as_` (versions to play, such as ["flash-attn==2.6.3"]) and `fast_linear` (False leaves the
+    program's linear layers to torch). A second call changes only the options that it names.
     """
     from offroad.hooks import boot
 

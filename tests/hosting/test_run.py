@@ -52,6 +52,20 @@ def test_arguments_reach_the_program_untouched(program, tmp_path):
     assert (result.stdout, result.stderr) == (f"__main__ {arguments}\n", "")
 
 
+def test_versions_and_fast_linear_reach_children():
+    child = (
+        "from importlib.metadata import version; from offroad import _state;"
+        "print(version('flash-attn'), version('fla-core'), version('causal-conv1d'), _state.fast_linear)"
+    )
+    parent = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]])"
+    options = ["--as", "Flash_Attn==2.6.3", "--as=flash-linear-attention==0.4.1", "--no-fast-linear"]
+    install = (
+        "import offroad; offroad.install(as_=['flash-attn==2.6.3', 'fla-core==0.4.1'], fast_linear=False);"
+    )
+    for result in (run(OFFROAD, "run", *options, "-c", parent, child), python(install + parent, child)):
+        assert result.stdout == "2.6.3+offroad 0.4.1+offroad 1.7.0+offroad False\n"
+
+
 def test_exit_code_and_streams():
     source = "import sys; print(input().upper()); print('err', file=sys.stderr); sys.exit(7)"
     result = hosted(source, input="in\n", check=False)
@@ -81,6 +95,10 @@ def test_pip_is_our_own_and_sees_no_stand_in():
         (["missing.py"], 2, "missing.py"),
         (["--backend", "quantum", "x.py"], 2, "invalid choice"),
         (["--fast", "x.py"], 2, "--fast"),
+        (["-c"], 2, "name a script"),
+        (["--as", "numpy==2", "x.py"], 2, "not 'numpy': flash-attn, "),
+        (["--as", "flash-attn>=2", "x.py"], 2, "takes PACKAGE==VERSION"),
+        (["--as=flash-attn==2.6", "--as=flash_attn==2.7", "x.py"], 2, "two versions of flash-attn"),
     ],
 )
 def test_bad_command_lines(arguments, code, message):

@@ -7,6 +7,7 @@ import pytest
 from support.processes import hosted, python, write
 
 import offroad
+from offroad.hooks import versions
 
 RIGHT_ANSWER = """
 import torch
@@ -65,6 +66,7 @@ def test_broken(failure, tmp_path):
     hosted(
         program("""
         import importlib.metadata
+        assert importlib.metadata.version("flash-attn") == "2.8.3+offroad"
         from flash_attn.bert_padding import unpad_input
         from flash_attn import flash_attn_func
         check(flash_attn_func(q, k, v, causal=True))
@@ -174,13 +176,31 @@ def test_install_and_uninstall_repeat():
 
 
 @pytest.mark.parametrize(
-    ("options", "error"), [({"backend": "quantum"}, ValueError), ({"speed": 11}, TypeError)]
+    ("options", "error"),
+    [
+        ({"backend": "quantum"}, ValueError),
+        ({"speed": 11}, TypeError),
+        ({"as_": "flash-attn"}, ValueError),
+        ({"fast_linear": "no"}, TypeError),
+    ],
 )
 def test_bad_options_change_nothing(options, error):
     before = list(sys.meta_path)
     with pytest.raises(error, match=next(iter(options))):
         offroad.install(**options)
     assert sys.meta_path == before
+
+
+@pytest.mark.parametrize(
+    ("version", "is_older"),
+    [("2.6.3", True), ("2.7", False), ("2.7.0.post2", False), ("2.7.0b1", True), ("2.10.0+cu12", False)],
+)
+def test_order_of_versions(version, is_older):
+    versions.choose(versions.parse(f"flash-attn=={version}"))
+    try:
+        assert versions.is_before("flash-attn", 2, 7) == versions.is_before("flash-attn", 2, 7, 0) == is_older
+    finally:
+        versions.choose({})
 
 
 def test_resolve_never_imports_upstream(tmp_path):

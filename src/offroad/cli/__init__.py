@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     run = commands.add_parser(
         "run",
         help="run a program with offroad active in it and its children",
-        usage="offroad run [OPTIONS] (script.py | -m module | command) [ARGS...]",
+        usage="offroad run [OPTIONS] (script.py | -m module | -c code | command) [ARGS...]",
         description="Run a program with offroad active in it and its children. Options go before the program.",
         allow_abbrev=False,
     )
@@ -42,6 +42,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     run.add_argument(
         "--backend", choices=_state.BACKENDS, help="use this back end, or fail; also replaces a vendor kernel"
+    )
+    run.add_argument(
+        "--as",
+        dest="as_",
+        action="append",
+        metavar="PACKAGE==VERSION",
+        help="play this version of a package, with its return forms; may be repeated",
+    )
+    run.add_argument(
+        "--no-fast-linear", action="store_true", help="leave the program's linear layers to torch"
     )
     run.add_argument(
         "--report", action="store_true", help="print a closing table of calls and patches on stderr"
@@ -69,11 +79,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         from offroad.cli import doctor as doctor_command
 
         return doctor_command.main(options.json, options.clear_probes)
-    if program in ([], ["-m"]):
+    if program in ([], ["-m"], ["-c"]):
         run.error("name a script, a module or a command to run")
     from offroad.cli import run as run_command
 
-    given = {name: value for name in ("device", "backend", "report") if (value := getattr(options, name))}
+    names = ("device", "backend", "report", "as_")
+    given = {name: value for name in names if (value := getattr(options, name))}
+    if options.no_fast_linear:
+        given["fast_linear"] = False
     return run_command.main(program, given)
 
 
@@ -84,8 +97,8 @@ def _split_program(argv: list[str]) -> tuple[list[str], list[str]]:
     for i, argument in enumerate(argv[1:], 1):
         if argument == "--":
             return argv[:i], argv[i + 1 :]
-        if argument.startswith("-m") or not (
-            argument.startswith("-") or argv[i - 1] in ("--device", "--backend")
+        if argument.startswith(("-m", "-c")) or not (
+            argument.startswith("-") or argv[i - 1] in ("--device", "--backend", "--as")
         ):
             return argv[:i], argv[i:]
     return argv, []

@@ -19,7 +19,7 @@ _PYTHON = re.compile(r"python[\d.]*t?(\.exe)?")
 def main(program: list[str], options: Mapping[str, Any]) -> int:
     try:
         boot.export(options)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         return _fail(str(error), 2)
     command = _command(program)
     if command is None:
@@ -54,7 +54,7 @@ def _command(program: list[str]) -> list[str] | None:
     first, *rest = program
     if first in ("pip", "pip3"):
         return [sys.executable, "-m", "pip", *rest]
-    if first.startswith("-m") or first.endswith((".py", ".pyw", ".pyz")):
+    if first.startswith(("-m", "-c")) or first.endswith((".py", ".pyw", ".pyz")):
         return [sys.executable, *program]
     # Our own scripts folder comes last, for an environment that has not been activated.
     search = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])

@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 
 from offroad import _state
-from offroad.hooks import finder
+from offroad.hooks import finder, versions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 # Children inherit these, and offroad.pth reads the first.
 ACTIVE, DEVICE, BACKEND, REPORT = "OFFROAD_ACTIVE", "OFFROAD_DEVICE", "OFFROAD_BACKEND", "OFFROAD_REPORT"
-INHERITED = (ACTIVE, DEVICE, BACKEND, REPORT)
+AS, FAST_LINEAR = "OFFROAD_AS", "OFFROAD_FAST_LINEAR"
+INHERITED = (ACTIVE, DEVICE, BACKEND, REPORT, AS, FAST_LINEAR)
+
+_OPTIONS = ("device", "backend", "report", "as_", "fast_linear")
 
 _SOURCES = "offroad.redirect.sources"
 
@@ -27,6 +30,8 @@ def from_environment(before_main: bool = True) -> None:
     _check_backend(backend)
     device = os.environ.get(DEVICE) or "auto"
     _check_device(device)
+    versions.choose(versions.parse(os.environ[AS]) if os.environ.get(AS) else {})
+    _state.fast_linear = os.environ.get(FAST_LINEAR) != "0"
     is_new = not finder.is_started() or device != _state.device
     if is_new and finder.is_started():
         from offroad.hooks import ledger
@@ -63,8 +68,11 @@ def _check_device(device: object) -> None:
 
 def export(options: Mapping[str, Any]) -> None:
     """Check the options and put them in the environment, for this process and its children."""
-    if unknown := sorted(set(options) - {"device", "backend", "report"}):
-        raise TypeError(f"unknown option {unknown[0]!r}: the options are device, backend and report")
+    if unknown := sorted(set(options) - set(_OPTIONS)):
+        raise TypeError(f"unknown option {unknown[0]!r}: the options are {', '.join(_OPTIONS)}")
+    played = versions.parse(options.get("as_") or ())
+    if not isinstance(options.get("fast_linear", True), bool):
+        raise TypeError(f"fast_linear must be True or False, not {options['fast_linear']!r}")
     _check_backend(options.get("backend"))
     device = "auto" if options.get("device") is None else options["device"]
     _check_device(device)
@@ -83,6 +91,8 @@ def export(options: Mapping[str, Any]) -> None:
         "device": (DEVICE, options.get("device")),
         "backend": (BACKEND, options.get("backend")),
         "report": (REPORT, options.get("report") and os.getpid()),
+        "as_": (AS, ",".join(map("==".join, played.items()))),
+        "fast_linear": (FAST_LINEAR, options.get("fast_linear") is False and "0"),
     }
     for option, (variable, value) in values.items():
         if value:
@@ -113,6 +123,9 @@ def uninstall() -> None:
     _cancel_report()
     import_module(_SOURCES).stop()
     _state.active, _state.device, _state.backend = False, "auto", None
+    _state.fast_linear = True
+    versions.choose({})
+    versions.forget(real=True)
     for variable in INHERITED:
         os.environ.pop(variable, None)
 

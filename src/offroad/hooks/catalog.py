@@ -15,14 +15,21 @@ DISTRIBUTIONS = {
     "flash-attn": ("2.8.3", ("flash_attn", "flash_attn_2_cuda")),
     "flash-attn-3": ("3.0.0", ("flash_attn_interface", "flash_attn_3")),
     "sglang-kernel": ("0.4.10", ("sgl_kernel",)),
-    "causal-conv1d": ("1.7.0", ("causal_conv1d",)),
+    "causal-conv1d": ("1.7.0", ("causal_conv1d", "causal_conv1d_cuda")),
     "fla-core": ("0.6.0", ("fla",)),
     "flash-linear-attention": ("0.6.0", ("fla",)),
-    "mamba-ssm": ("2.3.2", ("mamba_ssm",)),
+    "mamba-ssm": ("2.3.2", ("mamba_ssm", "selective_scan_cuda")),
     "xformers": ("0.0.34", ("xformers",)),
     "sageattention": ("1.0.6", ("sageattention",)),
 }
 STAND_INS = {module for _, modules in DISTRIBUTIONS.values() for module in modules}
+
+# Compiled module: the package that it comes with. Programs that vendor the Python wrapper import it alone.
+EXTENSIONS = {
+    "flash_attn_2_cuda": "flash_attn",
+    "causal_conv1d_cuda": "causal_conv1d",
+    "selective_scan_cuda": "mamba_ssm",
+}
 
 VLLM_CONV = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
 VLLM_FLA = ("vllm.third_party.flash_linear_attention.ops", "vllm.model_executor.layers.fla.ops")  # new, old
@@ -87,6 +94,17 @@ REDIRECTED = {
 }
 
 SHIMS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "shims")
+
+
+def canonical(distribution: str) -> str:
+    return "-".join(filter(None, distribution.lower().replace("_", "-").replace(".", "-").split("-")))
+
+
+def kin(distribution: str) -> list[str]:
+    """The distribution, then any other that shares its package."""
+    package = DISTRIBUTIONS[distribution][1][0]
+    others = (name for name, (_, modules) in DISTRIBUTIONS.items() if modules[0] == package)
+    return list(dict.fromkeys((distribution, *others)))
 
 
 def _current_name(name: str) -> str:

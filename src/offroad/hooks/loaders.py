@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -10,11 +11,14 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
-from offroad.hooks import catalog, ledger, vendor
+from offroad.hooks import catalog, ledger, vendor, versions
+
+# The real modules that are running their own code now.
+_loading: list[str] = []
 
 
 def spec_for(name: str, real: ModuleSpec | None) -> ModuleSpec | None:
-    if not _is_host(name):
+    if _may_stand_in(name):
         if is_stand_in(name.rpartition(".")[0]):
             return _stand_in_spec(name, None)
         if is_absent(real):
@@ -25,9 +29,13 @@ def spec_for(name: str, real: ModuleSpec | None) -> ModuleSpec | None:
     return real
 
 
-def _is_host(name: str) -> bool:
-    """Whether offroad only patches this module, and never stands in for it."""
-    return name in catalog.PATCHED or name in catalog.REDIRECTED
+def _may_stand_in(name: str) -> bool:
+    """Not for a module that offroad only patches. Nor for the extension of a real package that is asking
+    for it: without its own the package is broken, and ours replaces it whole."""
+    if name in catalog.PATCHED or name in catalog.REDIRECTED:
+        return False
+    package = catalog.EXTENSIONS.get(name)
+    return package is None or not any(ledger.is_within(module, package) for module in _loading)
 
 
 def is_absent(real: ModuleSpec | None) -> bool:
@@ -40,6 +48,8 @@ def is_stand_in(name: str) -> bool:
 
 def patch(module: ModuleType, name: str, late: bool = False) -> None:
     source = catalog.PATCHED.get(name)
+    if name in catalog.STAND_INS:
+        versions.follow_real(name, vars(module).get("__version__"))
     for row in import_module(source).rows(name) if source else vendor.patches(module, name):
         ledger.apply(row, module if row.module == name else sys.modules[row.module], rebind=late)
 
@@ -92,9 +102,10 @@ class _Watching(Loader):
         assert spec is not None
         module.__loader__ = spec.loader = self._real
         try:
-            self._real.exec_module(module)
+            with _running(spec.name):
+                self._real.exec_module(module)
         except (Exception, SystemExit) as error:
-            if _is_host(spec.name):
+            if not _may_stand_in(spec.name):
                 raise
             _replace_broken(spec.name, error)
         else:
@@ -103,6 +114,18 @@ class _Watching(Loader):
                 import_module(source).apply(module, late=False)
             if spec.name in catalog.PATCHED or source is None:
                 patch(module, spec.name)
+
+
+@contextmanager
+def _running(name: str) -> Iterator[None]:
+    ours = [extension for extension, package in catalog.EXTENSIONS.items() if ledger.is_within(name, package)]
+    hidden = {extension: sys.modules.pop(extension) for extension in ours if is_stand_in(extension)}
+    _loading.append(name)
+    try:
+        yield
+    finally:
+        _loading.remove(name)
+        sys.modules.update(hidden)
 
 
 def _replace_broken(name: str, error: BaseException) -> None:

@@ -1,20 +1,21 @@
 """Distribution metadata for the packages that offroad stands in for."""
 
-import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
 
-from offroad.hooks import catalog, finder, loaders
+from offroad.hooks import catalog, finder, loaders, versions
 
 
 class _StandIn(Distribution):
     def __init__(self, name: str) -> None:
-        version, modules = catalog.DISTRIBUTIONS[name]
+        modules = catalog.DISTRIBUTIONS[name][1]
         self._files = {
-            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}+offroad\n",
+            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {versions.text(name)}\n",
             "top_level.txt": "".join(f"{module}\n" for module in modules),
         }
 
@@ -31,7 +32,17 @@ def find(context: Any) -> Iterator[Distribution]:
         return
     wanted = getattr(context, "name", None)
     for name, (_, modules) in catalog.DISTRIBUTIONS.items():
-        if wanted and re.sub(r"[-_.]+", "-", wanted).lower() != name:
+        if wanted and catalog.canonical(wanted) != name:
             continue
-        if loaders.is_stand_in(modules[0]) or loaders.is_absent(finder.real_spec(modules[0])):
+        if catalog.shim_file(modules[0]) and _is_ours(modules[0], may_import=bool(wanted)):
             yield _StandIn(name)
+
+
+def _is_ours(package: str, may_import: bool) -> bool:
+    if loaders.is_stand_in(package) or loaders.is_absent(finder.real_spec(package)):
+        return True
+    # Only an import tells whether the real one is broken, and the answer must not change after it.
+    if may_import and package not in sys.modules:
+        with suppress(ImportError):  # asked from within an import that this one needs
+            import_module(package)
+    return loaders.is_stand_in(package)
