@@ -1,7 +1,8 @@
 import pytest
 from support import golden
 
-CASES = {"attention": 43, "recurrent": 52}
+CASES = {"attention": 43, "recurrent": 52, "layers": 29}
+TORCH_ONLY = ("module_gated_mlp", "module_mha_cross")  # these need none of our ops
 
 
 @pytest.mark.parametrize(("family", "count"), CASES.items())
@@ -14,5 +15,5 @@ def test_every_case_is_here(family, count):
 )
 def test_golden(path, backend, calls):
     golden.check(path)
-    assert calls()
+    assert calls() or path.stem in TORCH_ONLY
     assert all(used == backend for op, used in calls() if op != "rotary")

@@ -30,9 +30,23 @@ def load(path, device="cpu"):
     return metadata, tensors, arguments
 
 
+def _call_method(metadata, tensors, arguments, device, find):
+    """Build the module, load its weights strictly, and call it without gradients."""
+    name, _, method = metadata["call"].rpartition(".")
+    module = find(name)(**json.loads(metadata["init"]))
+    module.load_state_dict(
+        {k.removeprefix("state."): v for k, v in tensors.items() if k.startswith("state.")}
+    )
+    with torch.no_grad():
+        return getattr(module.to(device).eval(), method)(**arguments)
+
+
 def check(path, device="cpu", find=offroad.resolve):
     metadata, tensors, arguments = load(path, device)
-    results = find(metadata["call"])(**arguments)
+    if path.stem.startswith("module_"):
+        results = _call_method(metadata, tensors, arguments, device, find)
+    else:
+        results = find(metadata["call"])(**arguments)
     results = results if isinstance(results, tuple | list) else (results,)
     assert any(key.startswith(("out.", "after.")) for key in tensors)
     for key, want in tensors.items():

@@ -1,0 +1,139 @@
+"""The fused add and norm that flash_attn, mamba_ssm and fla each carry a copy of."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offroad.ops._checks import InputError
+from offroad.ops.norm import norm
+from offroad.shims._common import check_out, overwrite, refuse
+
+
+def _branches(x: Tensor, x1: Tensor | None, rowscale: Tensor | None, dropout_p: float) -> Tensor:
+    """What is added to the residual, in fp32."""
+    total = x.float()
+    if rowscale is not None:
+        if x1 is not None:
+            raise InputError("rowscale cannot be combined with x1")
+        if rowscale.numel() != x.shape[:-1].numel():
+            raise InputError(f"rowscale must have shape {tuple(x.shape[:-1])}, not {tuple(rowscale.shape)}")
+        total = total * rowscale.reshape(*x.shape[:-1], 1)
+    total = nn.functional.dropout(total, dropout_p)
+    if x1 is None:
+        return total
+    if x1.shape != x.shape:
+        raise InputError(f"x1 must have shape {tuple(x.shape)}, not {tuple(x1.shape)}")
+    return total + nn.functional.dropout(x1.float(), dropout_p)
+
+
+def add_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    x1: Tensor | None = None,
+    weight1: Tensor | None = None,
+    bias1: Tensor | None = None,
+    eps: float = 1e-6,
+    dropout_p: float = 0.0,
+    rowscale: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    zero_centered_weight: bool = False,
+    is_rms_norm: bool = False,
+    return_dropout_mask: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    residual_out: Tensor | None = None,
+) -> Any:
+    """Normalise r = x * rowscale + x1 + residual, before r is rounded.
+
+    Returns y, followed by a second result if there is a `weight1`, and by r if `prenorm`.
+    """
+    refuse(return_dropout_mask=bool(return_dropout_mask))
+    if not isinstance(x, Tensor):
+        raise InputError(f"x must be a tensor, not {type(x).__name__}")
+    dtype = out_dtype or x.dtype
+    sum_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
+    if out is not None:
+        dtype = getattr(out, "dtype", dtype)
+        check_out("out", out, x.shape, dtype, x.device)
+    if residual_out is not None:
+        sum_dtype = getattr(residual_out, "dtype", sum_dtype)
+        check_out("residual_out", residual_out, x.shape, sum_dtype, x.device)
+    if x1 is not None or rowscale is not None or dropout_p:
+        x = _branches(x, x1, rowscale, dropout_p)
+    if zero_centered_weight:
+        weight, weight1 = (None if w is None else w.float() + 1 for w in (weight, weight1))
+
+    kind = "rms" if is_rms_norm else "layer"
+    y, total = norm(
+        x, weight, bias, kind=kind, eps=eps, residual=residual, dtype=dtype,
+        sum_dtype=sum_dtype if prenorm or residual_out is not None else None,
+    )  # fmt: skip
+    second: tuple[Tensor, ...] = ()
+    if weight1 is not None:
+        names = "weight=weight1 bias=bias1"
+        second = norm(x, weight1, bias1, kind=kind, eps=eps, residual=residual, dtype=dtype, _names=names)[:1]
+    if out is not None:
+        y = overwrite(out, y)
+    if residual_out is not None and total is not None:
+        total = overwrite(residual_out, total)
+    if prenorm:
+        return (y, *second, total)
+    return (y, *second) if second else y
+
+
+def add_norm_linear(
+    x: Tensor,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    residual: Tensor | None = None,
+    eps: float = 1e-6,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    is_rms_norm: bool = False,
+) -> Any:
+    y, total = add_norm(
+        x, norm_weight, norm_bias, residual, eps=eps, prenorm=True, residual_in_fp32=residual_in_fp32,
+        is_rms_norm=is_rms_norm,
+    )  # fmt: skip
+    y = nn.functional.linear(
+        y, linear_weight.to(y.dtype), None if linear_bias is None else linear_bias.to(y.dtype)
+    )
+    return (y, total) if prenorm else y
+
+
+class RMSNorm(nn.Module):
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        dropout_p: float = 0.0,
+        zero_centered_weight: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.eps, self.zero_centered_weight = eps, zero_centered_weight
+        self.drop = nn.Dropout(dropout_p) if dropout_p > 0 else None
+        self.weight = nn.Parameter(torch.empty(hidden_size, device=device, dtype=dtype))
+        self.register_parameter("bias", None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.weight, 0.0 if self.zero_centered_weight else 1.0)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
+    ) -> Any:
+        return add_norm(
+            x, self.weight, self.bias, residual, eps=self.eps,
+            dropout_p=self.drop.p if self.drop is not None and self.training else 0.0, prenorm=prenorm,
+            residual_in_fp32=residual_in_fp32, zero_centered_weight=self.zero_centered_weight, is_rms_norm=True,
+        )  # fmt: skip
