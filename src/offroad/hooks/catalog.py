@@ -31,6 +31,9 @@ EXTENSIONS = {
     "selective_scan_cuda": "mamba_ssm",
 }
 
+# Package: the variables to set while we stand in for it. xformers refuses a flash_attn that it does not know.
+SWITCHES = {"flash_attn": ("XFORMERS_IGNORE_FLASH_VERSION_CHECK",)}
+
 VLLM_CONV = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
 VLLM_FLA = ("vllm.third_party.flash_linear_attention.ops", "vllm.model_executor.layers.fla.ops")  # new, old
 VLLM_FLA_KERNELS = {
@@ -90,6 +93,7 @@ PATCHED = {
 REDIRECTED = {
     "torch": "offroad.redirect.activate",
     "transformers.modeling_utils": "offroad.redirect.activate",
+    "triton": "offroad.redirect.triton",
     "runpy": "offroad.redirect.sources",
 }
 

@@ -11,7 +11,7 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
-from offroad.hooks import catalog, ledger, vendor, versions
+from offroad.hooks import catalog, hints, ledger, vendor, versions
 
 # The real modules that are running their own code now.
 _loading: list[str] = []
@@ -24,6 +24,8 @@ def spec_for(name: str, real: ModuleSpec | None) -> ModuleSpec | None:
         if is_absent(real):
             # A bare folder may hold more, such as FlashAttention 4's `flash_attn/cute`.
             return _stand_in_spec(name, "not installed", (real and real.submodule_search_locations) or ())
+    if name == "triton" and real is None:
+        hints.expect_missing_triton()
     if real is not None and real.loader is not None:
         real.loader = _Watching(real.loader)
     return real
@@ -73,16 +75,27 @@ class _StandIn(Loader):
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         shim = catalog.shim(name)
-        offered = getattr(shim, "__all__", ())
+        # Which names a shim has may depend on the version that it plays.
+        offered = [attribute for attribute in getattr(shim, "__all__", ()) if hasattr(shim, attribute)]
         module.__doc__ = shim.__doc__
-        for attribute, value in list(vars(shim).items()):
-            if attribute in offered:
-                is_submodule = isinstance(value, ModuleType)
-                setattr(module, attribute, import_module(f"{name}.{attribute}") if is_submodule else value)
-            elif attribute == "__getattr__":
-                setattr(module, attribute, value)
-        if self.why is not None:
-            ledger.record(name, "applied", f"{self.why}, so offroad stands in", undo=lambda: _forget(name))
+        for attribute in offered:
+            value = getattr(shim, attribute)
+            is_submodule = isinstance(value, ModuleType)
+            setattr(module, attribute, import_module(f"{name}.{attribute}") if is_submodule else value)
+        vars(module)["__all__"] = [attribute for attribute in offered if not attribute.startswith("_")]
+        if "__getattr__" in vars(shim):
+            vars(module)["__getattr__"] = shim.__getattr__
+        if self.why is None:
+            return
+        added = [variable for variable in catalog.SWITCHES.get(name, ()) if variable not in os.environ]
+        os.environ.update(dict.fromkeys(added, "1"))
+
+        def undo() -> None:
+            _forget(name)
+            for variable in added:
+                os.environ.pop(variable, None)
+
+        ledger.record(name, "applied", f"{self.why}, so offroad stands in", undo)
 
 
 class _Watching(Loader):

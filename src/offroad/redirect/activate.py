@@ -21,6 +21,7 @@ from offroad.redirect import (
     tensors,
 )
 from offroad.redirect.swaps import Swaps
+from offroad.redirect.triton import entries
 
 _GROUPS = (tensors, factories, autocast, loading, queries, streams, graphs, distributed, custom_ops)
 
@@ -48,6 +49,13 @@ def _patch_torch(late: bool) -> None:
         _row(group.__name__.rpartition(".")[2], group.REASON, group.patch, late)
     target.on_claim.append(_separate_compile_cache)
     _refresh_dynamo()
+    patch_triton(late)
+
+
+def patch_triton(late: bool) -> None:
+    is_loaded = hasattr(sys.modules.get("triton"), "JITFunction")  # not a placeholder, such as vLLM's
+    if target.enabled and is_loaded and "redirect.triton" not in ledger.entries:
+        _row("triton", entries.REASON, entries.patch, late)
 
 
 def _row(name: str, reason: str, patch: Callable[[Swaps], None], late: bool) -> None:

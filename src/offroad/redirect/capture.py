@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offroad.redirect import target
@@ -127,6 +127,11 @@ class Recorder(TorchDispatchMode):
         return returned, [
             (i, real) for i, (meta, real) in pairs if meta is not real and id(meta) not in inputs
         ]
+
+
+def recorder() -> Recorder | None:
+    """That of the capture under way."""
+    return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder)), None)
 
 
 class NoEscapes(TorchFunctionMode):

@@ -8,7 +8,7 @@ from types import FrameType
 
 from offroad import _state
 from offroad.hooks import ledger
-from offroad.redirect import sources, syntax
+from offroad.redirect import callers, sources, syntax
 
 
 @functools.cache
@@ -48,3 +48,18 @@ def catches(frame: FrameType, errors: Collection[str]) -> bool:
     reason = f"{filename}:{line} has its own way without CUDA; name a device to redirect it"
     ledger.record("redirect.fallback", "skipped", reason)
     return True
+
+
+def is_caught(origin: FrameType, error: str, far: bool) -> bool:
+    """Whether the frame would carry on after the error, or with `far` one of the program's above it."""
+    if catches(origin, (error,)):
+        return True
+    frame = origin.f_back if far else None
+    while frame is not None:
+        # A framework's catch-all, as in a web server, is no fallback.
+        if frame.f_code.co_exceptiontable and callers.is_program(package := callers.package(frame)):
+            is_near = package == callers.package(origin) or "-packages" not in frame.f_code.co_filename
+            if is_near and catches(frame, (error,)):
+                return True
+        frame = frame.f_back
+    return False

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from offroad.hooks import ledger
-from offroad.redirect import callers, fallbacks
+from offroad.redirect import fallbacks
 
 
 def _target() -> Any:
@@ -19,16 +19,8 @@ def _opens(error: str) -> bool:
     if target.torch.compiler.is_compiling():
         return True
     gate = sys._getframe(2)
-    if fallbacks.catches(gate, (error,)):
+    if fallbacks.is_caught(gate, error, far=not target.claimed):
         return False
-    frame = None if target.claimed else gate.f_back
-    while frame is not None:
-        # A framework's catch-all, as in a web server, is no fallback.
-        if frame.f_code.co_exceptiontable and callers.is_program(package := callers.package(frame)):
-            is_near = package == callers.package(gate) or "-packages" not in frame.f_code.co_filename
-            if is_near and fallbacks.catches(frame, (error,)):
-                return False
-        frame = frame.f_back
     if "redirect.gates" not in ledger.entries:
         where = f"{gate.f_code.co_filename}:{gate.f_lineno}"
         ledger.record("redirect.gates", "applied", f"the program's checks for CUDA pass, first at {where}")

@@ -68,8 +68,7 @@ class Graph(StandIn):
 
 
 def _is_capturing() -> bool:
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    return any(isinstance(mode, capture.Recorder) for mode in modes)
+    return capture.recorder() is not None
 
 
 def _is_stream_capturing(original: Function) -> Function:

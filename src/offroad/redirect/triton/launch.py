@@ -1,0 +1,123 @@
+"""One launch of a kernel: its arguments, its grid, and its place in a CUDA graph."""
+
+import functools
+import inspect
+import itertools
+import operator
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.runtime import JITFunction, interpreter
+
+from offroad.hooks import ledger
+from offroad.redirect import capture
+from offroad.redirect.triton import language
+from offroad.redirect.triton.builder import builder, semantic
+
+_lock = threading.RLock()  # the interpreter works by changing triton.language
+
+
+def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    function = kernel.fn
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **kwargs)
+    signature = inspect.signature(function)
+    # The other keywords, such as num_warps, tune the compiler.
+    bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in signature.parameters})
+    bound.apply_defaults()
+    arguments = dict(bound.arguments)
+    sizes = [*map(operator.index, grid(arguments) if callable(grid) else grid), 1, 1][:3]
+    ledger.record(
+        f"redirect.triton.{function.__name__}",
+        "applied",
+        f"this kernel of {function.__module__} runs in Triton's interpreter, which is very slow",
+    )
+    if recorder := capture.recorder():
+        arguments = tree_map_only(torch.Tensor, torch.ops.aten.alias.default, arguments)
+        recorder.steps.append(capture.Step(_run, (function, sizes, arguments), {}, []))
+    else:
+        _run(function, sizes, arguments)
+
+
+def _run(function: Any, sizes: list[int], arguments: dict[str, Any]) -> None:
+    parameters = inspect.signature(function).parameters
+    with _lock, _on_host(function, arguments) as on_host, _interpreting(), np.errstate(all="ignore"):
+        values = {name: _value(on_host[name], parameters[name].annotation) for name in parameters}
+        body = language.translated(function)
+        builder.set_grid_dim(*sizes)
+        try:
+            for z, y, x in itertools.product(*map(range, reversed(sizes))):
+                builder.set_grid_idx(x, y, z)
+                body(**values)
+        except Exception as error:
+            error.add_note(f"offroad was interpreting the Triton kernel {function.__name__}")
+            raise
+
+
+def _tensors(arguments: dict[str, Any]) -> list[torch.Tensor]:
+    """Descriptors and reinterpreted tensors keep theirs in `base`."""
+    found = (getattr(leaf, "base", leaf) for leaf in tree_leaves(arguments))
+    return [tensor for tensor in found if isinstance(tensor, torch.Tensor)]
+
+
+@contextmanager
+def _on_host(function: Any, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    builder.is_copy = not all(tensor.is_cpu for tensor in _tensors(arguments))
+    copier = interpreter.GridExecutor(function, list(arguments), None) if builder.is_copy else None
+    on_host = copier._init_args_hst((), arguments)[1] if copier else arguments
+    storages = [tensor.untyped_storage() for tensor in _tensors(on_host)]
+    builder.memory = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+    yield on_host
+    if copier:
+        copier._restore_args_dev((), (), arguments, on_host)
+
+
+def _value(argument: Any, annotation: Any) -> Any:
+    """What the compiler would make of an argument."""
+    if isinstance(argument, tl.constexpr) or "constexpr" in str(annotation):
+        return language.plain(argument)
+    if isinstance(argument, tuple):
+        values = [_value(item, None) for item in argument]
+        return type(argument)(*values) if hasattr(argument, "_fields") else tuple(values)
+    if isinstance(annotation, str):
+        annotation = getattr(tl, annotation.rpartition(".")[2], None)
+    if isinstance(argument, int | float) and isinstance(annotation, tl.dtype):
+        return semantic.scalar_constant(argument, annotation)
+    if isinstance(argument, float):
+        return tl.tensor(builder.get_fp32(argument), tl.float32)
+    return interpreter._implicit_cvt(argument)
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    with ExitStack() as stack:
+
+        def swap(owner: Any, name: str, new: Any) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, new)
+
+        swap(interpreter, "interpreter_semantic", semantic)
+        if scope := interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})):
+            stack.callback(scope.restore)
+        for kernel_class in (JITFunction, interpreter.InterpretedFunction):
+            swap(kernel_class, "__call__", lambda self, *a, **k: language.callee(self)(*a, **k))
+        for name in ("reduce", "associative_scan"):
+            folding = functools.partial(language.fold, getattr(tl.core, name))
+            swap(tl, name, folding)
+            swap(tl.core, name, folding)
+            swap(tl.tensor, name, _method(folding))
+        for name, member in list(vars(tl.tensor).items()):
+            if language.is_kernel(member):  # such as x.sum()
+                swap(tl.tensor, name, _method(member))
+        yield
+
+
+def _method(function: Any) -> Any:
+    return lambda *args, **kwargs: language.callee(function)(*args, **kwargs)
