@@ -67,7 +67,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="forget which GPU kernels worked, so that they are tried again",
     )
 
+    commands.add_parser("pip", help="run pip, with stand-ins for the packages that need CUDA")
+
     own, program = _split_program(list(sys.argv[1:] if argv is None else argv))
+    if own[:1] == ["pip"]:
+        return import_module("offroad.cli.pip").main(own[1:])
     for name, description in _SPEECH_COMMANDS.items():
         subparser = commands.add_parser(name, help=description, allow_abbrev=False)
         if own[:1] == [name]:  # its imports would slow `run`

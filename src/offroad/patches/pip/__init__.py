@@ -1,0 +1,1 @@
+"""Gets pip past the requirements that need CUDA. Only `resolver` imports pip."""
