@@ -1,10 +1,11 @@
 """What the dialects share: refusing arguments, and writing into the caller's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from offroad.hooks import versions
 from offroad.ops._checks import InputError, is_expanded
 
 
@@ -49,3 +50,23 @@ def overwrite(target: Tensor, values: Tensor) -> Tensor:
     # Autograd forbids writing a leaf, or one of the views from a split. It checks before it writes.
     target.data.copy_(values.detach())
     return values
+
+
+def single_process_only(name: str) -> type:
+    """A tensor-parallel layer. Programs import it beside the plain one, and build it only on several GPUs."""
+
+    def refuse_to_build(self: object, *args: object, **kwargs: object) -> None:
+        raise NotImplementedError(f"offroad does not support tensor parallelism, which {name} is for")
+
+    return type(name, (torch.nn.Module,), {"__init__": refuse_to_build})
+
+
+def version_getter(distribution: str) -> Callable[[str], str]:
+    """A package's `__getattr__`. Its `__version__` has no "+offroad", since programs read the parts as numbers."""
+
+    def get(name: str) -> str:
+        if name != "__version__":
+            raise AttributeError(f"offroad's {distribution} has no attribute {name!r}")
+        return versions.text(distribution).partition("+")[0]
+
+    return get

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offroad.hooks import versions
 from offroad.ops._checks import InputError
 from offroad.ops.attention import attention
+from offroad.shims import _call_site
 from offroad.shims._common import check_out, overwrite
 from offroad.shims._flash import (
     CACHE_NAMES,
@@ -35,6 +37,11 @@ __all__ = [
 KERNELS = __all__
 
 
+def _always_returns_lse() -> bool:
+    """The betas did."""
+    return versions.is_before("flash-attn-3", 3, 0)
+
+
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -54,6 +61,7 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
+    return_attn_probs = return_attn_probs or _always_returns_lse() or _call_site.use() == 2
     out, lse = attention(
         q, k, v, scale=softmax_scale, causal=causal, window=window_size, chunk=attention_chunk,
         softcap=softcap, qv=qv, return_lse=return_attn_probs, _names=NAMES,
@@ -87,6 +95,8 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
+    # Of a tensor, [0] would be one token. In flash_attn_func it is a sequence, which a caller may well want.
+    return_attn_probs = return_attn_probs or _always_returns_lse() or _call_site.use() in (2, _call_site.FIRST)
     out, lse = attention(
         q, k, v, scale=softmax_scale, causal=causal, window=window_size, chunk=attention_chunk,
         softcap=softcap, qv=qv, cu_seqlens_q=cu_seqlens_q, seqlens_q=seqused_q, max_seqlen_q=max_seqlen_q,

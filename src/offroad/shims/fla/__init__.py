@@ -1,5 +1,7 @@
 """flash-linear-attention."""
 
-__version__ = "0.6.0"
+from offroad.shims._common import version_getter
 
 __all__ = ["__version__"]
+
+__getattr__ = version_getter("fla-core")

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offroad.hooks import versions
+from offroad.shims import _call_site
+
 __all__ = [
     "index_first_axis",
     "index_first_axis_residual",
@@ -46,11 +49,13 @@ def _pack(hidden_states: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor,
 
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """Returns the kept tokens, their flat indices, cu_seqlens, the longest length, and the lengths in use."""
+) -> tuple[Any, ...]:
+    """Returns the kept tokens, their flat indices, cu_seqlens, the longest length and, since 2.7, the lengths in use."""
     kept = attention_mask if unused_mask is None else attention_mask + unused_mask
-    in_use = attention_mask.sum(-1, dtype=torch.int32)
-    return (*_pack(hidden_states, kept, kept.sum(-1, dtype=torch.int32)), in_use)
+    packed = _pack(hidden_states, kept, kept.sum(-1, dtype=torch.int32))
+    if versions.is_before("flash-attn", 2, 7) or _call_site.use() == len(packed):
+        return packed
+    return (*packed, attention_mask.sum(-1, dtype=torch.int32))
 
 
 def unpad_input_for_concatenated_sequences(

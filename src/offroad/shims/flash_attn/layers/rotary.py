@@ -98,8 +98,14 @@ class RotaryEmbedding(torch.nn.Module):
         interleaved: bool = False,
         scale_base: float | None = None,
         device: Any = None,
+        *older: Any,
+        pos_idx_in_fp32: bool = True,
     ) -> None:
+        """Before 2.8, `pos_idx_in_fp32` came ahead of `device`."""
         super().__init__()
+        if older or isinstance(device, bool):
+            pos_idx_in_fp32, (device,) = device, older or (None,)
+        self.pos_idx_in_fp32 = pos_idx_in_fp32
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         xpos = None if scale_base is None else (self._even_dims(device) + 0.4 * dim) / (1.4 * dim)
@@ -129,8 +135,10 @@ class RotaryEmbedding(torch.nn.Module):
         if self._has_tables(seqlen, device, dtype):
             return
         # A model cast to half precision casts inv_freq too, which is then too coarse for far positions.
-        rates = self.inv_freq if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq(device)
-        positions = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None]
+        rates = self.inv_freq
+        if self.pos_idx_in_fp32 and rates.dtype != torch.float32:
+            rates = self._compute_inv_freq(device)
+        positions = torch.arange(seqlen, device=device, dtype=rates.dtype)[:, None]
         angles = positions * rates.to(positions.device)
         cos, sin = angles.cos(), angles.sin()
         if self.scale is not None and self.scale_base is not None:

@@ -1,0 +1,20 @@
+"""Attention with an arbitrary mask, dropout or float64, which the op does not take and torch's SDPA does."""
+
+import torch
+from torch import Tensor
+
+
+def biased_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout_p: float, scale: float | None, causal: bool = False
+) -> Tensor:
+    """On (batch, tokens, heads, dim). `bias` broadcasts to (batch, heads, queries, keys); `causal` is top-left."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if k.shape[1] != q.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if bias is not None:
+        bias = (bias.to(q.dtype) if bias.is_floating_point() else bias).expand(*q.shape[:3], k.shape[2])
+        if causal:
+            future = torch.ones(bias.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+            bias, causal = bias.masked_fill(future, -torch.inf if bias.is_floating_point() else 0), False
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, dropout_p, causal, scale=scale)
+    return out.transpose(1, 2).contiguous()

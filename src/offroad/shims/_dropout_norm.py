@@ -1,0 +1,90 @@
+"""The norms of FlashAttention's `dropout_layer_norm` extension, which come as a layer and an RMS set."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offroad.shims._add_norm import add_norm
+
+
+class Functions:
+    def __init__(self, is_rms_norm: bool) -> None:
+        self.is_rms_norm = is_rms_norm
+
+    def dropout_add(
+        self,
+        x0: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        dropout_p: float,
+        epsilon: float,
+        rowscale: Tensor | None = None,
+        layerscale: Tensor | None = None,
+        prenorm: bool = False,
+        residual_in_fp32: bool = False,
+        return_dropout_mask: bool = False,
+    ) -> Any:
+        results = add_norm(
+            x0 if layerscale is None else x0.float() * layerscale, weight, bias, residual, eps=epsilon,
+            dropout_p=dropout_p, rowscale=rowscale, prenorm=prenorm, residual_in_fp32=residual_in_fp32,
+            is_rms_norm=self.is_rms_norm, return_dropout_mask=return_dropout_mask, out_dtype=x0.dtype,
+        )  # fmt: skip
+        if prenorm and residual is None and not residual_in_fp32:
+            return results[0], results[1].to(x0.dtype)
+        return results
+
+    def parallel_residual(
+        self,
+        x0: Tensor,
+        x1: Tensor | None,
+        residual: Tensor | None,
+        weight0: Tensor,
+        bias0: Tensor | None,
+        weight1: Tensor | None,
+        bias1: Tensor | None,
+        dropout_p: float,
+        epsilon: float,
+        prenorm: bool = False,
+        residual_in_fp32: bool = False,
+        return_dropout_mask: bool = False,
+    ) -> tuple[Tensor | None, ...]:
+        """The second result is None without `weight1`."""
+        first, *second, total = add_norm(
+            x0, weight0, bias0, residual, x1, weight1, bias1, epsilon, dropout_p, prenorm=True,
+            residual_in_fp32=residual_in_fp32, is_rms_norm=self.is_rms_norm, return_dropout_mask=return_dropout_mask,
+        )  # fmt: skip
+        return (first, second[0] if second else None, total)[: 3 if prenorm else 2]
+
+
+class DropoutAddNorm(nn.Module):
+    _functions: Functions
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        prenorm: bool = False,
+        p: float = 0.0,
+        eps: float = 1e-5,
+        residual_in_fp32: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.prenorm, self.p, self.eps, self.residual_in_fp32 = prenorm, p, eps, residual_in_fp32
+        self.weight = nn.Parameter(torch.ones(hidden_size, device=device, dtype=dtype))
+        bias = None if self._functions.is_rms_norm else nn.Parameter(torch.zeros_like(self.weight))
+        self.register_parameter("bias", bias)
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x0: Tensor, residual: Tensor | None = None) -> Any:
+        return self._functions.dropout_add(
+            x0, residual, self.weight, self.bias, self.p if self.training else 0.0, self.eps,
+            prenorm=self.prenorm, residual_in_fp32=self.residual_in_fp32,
+        )  # fmt: skip

@@ -1,0 +1,356 @@
+"""FlashAttention 2's functions, in their newest form.
+
+`deterministic`, `num_splits` and `zero_tensors` cannot change a result here.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offroad.hooks import versions
+from offroad.ops._checks import InputError
+from offroad.ops.attention import attention
+from offroad.shims._common import check_out, overwrite, refuse
+from offroad.shims._flash import CACHE_NAMES, NAMES, fa2_lse, refuse_dropout, unpack, whole_cache
+from offroad.shims._top_left import top_left_attention
+
+_NAMES = f"{NAMES} page_table=block_table"
+_CACHE_NAMES = f"{CACHE_NAMES} page_table=block_table"
+_QKV_NAMES = f"{NAMES} q=qkv cu_seqlens_q=cu_seqlens max_seqlen_q=max_seqlen"
+_KV_NAMES = f"{NAMES} k=kv v=kv"
+
+
+def _kernel(causal: bool) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    return top_left_attention if causal and versions.is_before("flash-attn", 2, 1) else attention
+
+
+def _attend(
+    qkv: Sequence[Tensor],
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_attn_probs: bool,
+    names: str = _NAMES,
+    **layout: Any,
+) -> Any:
+    refuse_dropout(dropout_p)
+    out, lse = _kernel(causal)(
+        *qkv, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, return_lse=return_attn_probs, _names=names, **layout,
+    )  # fmt: skip
+    # Without dropout, upstream's matrix of probabilities is empty too.
+    return (out, fa2_lse(lse), out.new_empty(0)) if return_attn_probs else out
+
+
+def _unused_rng_state(like: Tensor) -> Tensor:
+    return like.new_zeros(2, dtype=torch.int64)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    return _attend(
+        (q, k, v), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
+    )
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    return _attend(
+        unpack("qkv", qkv, 5),
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, _QKV_NAMES,
+    )  # fmt: skip
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    return _attend(
+        (q, *unpack("kv", kv, 5)),
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, _KV_NAMES,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    return _attend(
+        (q, k, v), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k, page_table=block_table,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    return _attend(
+        unpack("qkv", qkv, 4),
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, _QKV_NAMES,
+        cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens, max_seqlen_q=max_seqlen, max_seqlen_k=max_seqlen,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    return _attend(
+        (q, *unpack("kv", kv, 4)),
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, _KV_NAMES,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+    )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    if cache_seqlens is None:
+        cache_seqlens = whole_cache(k_cache, k, block_table)
+    out, lse = attention(
+        q, k_cache, v_cache, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, seqlens_k=cache_seqlens, leftpad_k=cache_leftpad,
+        cache_rows=cache_batch_idx, page_table=block_table, k_new=k, v_new=v, rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved, return_lse=return_softmax_lse,
+        _names=_CACHE_NAMES,
+    )  # fmt: skip
+    return (out, fa2_lse(lse)) if return_softmax_lse else out
+
+
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_softmax: bool,
+) -> tuple[Tensor, ...]:
+    refuse(return_softmax=bool(return_softmax))  # upstream allows it with dropout alone
+    window = (window_size_left, window_size_right)
+    results = _attend((q, k, v), dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True)
+    return (*results, _unused_rng_state(q))
+
+
+def _flash_attn_varlen_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_softmax: bool = False,
+    block_table: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> tuple[Tensor, ...]:
+    refuse(return_softmax=bool(return_softmax))
+    window = (window_size_left, window_size_right)
+    results = _attend(
+        (q, k, v), dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k, page_table=block_table, leftpad_k=leftpad_k, seqlens_k=seqused_k,
+    )  # fmt: skip
+    return (*results, _unused_rng_state(q))
+
+
+def _differentiate(
+    dout: Tensor,
+    qkv: Sequence[Tensor],
+    out: Tensor,
+    softmax_lse: Tensor,
+    targets: Sequence[Tensor | None],
+    **options: Any,
+) -> Tensor:
+    """Write the gradients of q, k and v to `targets`, and return the sum of dout * out in each row.
+
+    In ring attention, `out` and `softmax_lse` cover more keys than these, so both must be used as given.
+    """
+    for name, target, like in zip(("dq", "dk", "dv"), targets, qkv, strict=True):
+        if target is not None:
+            check_out(name, target, like.shape, like.dtype, like.device)
+    leaves = [tensor.detach().float().requires_grad_() for tensor in qkv]
+    with torch.enable_grad():
+        part, lse = _kernel(options["causal"])(*leaves, return_lse=True, _names=_NAMES, **options)
+        assert lse is not None
+        for name, given, like in (
+            ("dout", dout, part),
+            ("out", out, part),
+            ("softmax_lse", softmax_lse, lse),
+        ):
+            if given.shape != like.shape:
+                raise InputError(f"{name} must have shape {tuple(like.shape)}, not {tuple(given.shape)}")
+        dout = dout.detach().float()
+        row_sums = (dout * out.detach()).sum(-1).mT
+        # These keys' share of each row's softmax; a row with no key has none.
+        share = torch.exp(lse - softmax_lse.detach().masked_fill(softmax_lse == -math.inf, math.inf))
+        loss = (share * ((dout * part).sum(-1).mT - row_sums)).sum()
+    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    for target, gradient in zip(targets, gradients, strict=True):
+        if target is not None:
+            overwrite(target, gradient)
+    return row_sums
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> Tensor:
+    refuse_dropout(dropout_p)
+    return _differentiate(
+        dout, (q, k, v), out, softmax_lse, (dq, dk, dv), scale=softmax_scale, causal=causal,
+        window=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+    )  # fmt: skip
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> Tensor:
+    refuse_dropout(dropout_p)
+    return _differentiate(
+        dout, (q, k, v), out, softmax_lse, (dq, dk, dv), scale=softmax_scale, causal=causal,
+        window=(window_size_left, window_size_right), softcap=softcap, alibi_slopes=alibi_slopes,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+    )  # fmt: skip
