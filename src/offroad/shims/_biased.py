@@ -5,7 +5,13 @@ from torch import Tensor
 
 
 def biased_attention(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout_p: float, scale: float | None, causal: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    dropout_p: float,
+    scale: float | None,
+    causal: bool = False,
 ) -> Tensor:
     """On (batch, tokens, heads, dim). `bias` broadcasts to (batch, heads, queries, keys); `causal` is top-left."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))

@@ -38,5 +38,7 @@ def _read(code: CodeType, offset: int) -> int | None:
     first, second = steps[at + 1 : at + 3]
     if first.opname == "UNPACK_SEQUENCE":
         return first.argval
-    is_zero = first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and first.argrepr in ("0", "") and first.argval == 0
+    is_zero = (
+        first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and first.argrepr in ("0", "") and first.argval == 0
+    )
     return FIRST if is_zero and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]") else None

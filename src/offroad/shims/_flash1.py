@@ -67,7 +67,17 @@ def flash_attn_unpadded_qkvpacked_func(
 ) -> Any:
     q, k, v = unpack("qkv", qkv, 4)
     return flash_attn_unpadded_func(
-        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p, softmax_scale, causal, return_attn_probs
+        q,
+        k,
+        v,
+        cu_seqlens,
+        cu_seqlens,
+        max_seqlen,
+        max_seqlen,
+        dropout_p,
+        softmax_scale,
+        causal,
+        return_attn_probs,
     )
 
 

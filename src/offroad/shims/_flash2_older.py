@@ -85,7 +85,9 @@ def function(name: str, version: str) -> Callable[..., Any]:
             given["window_size_left"], given["window_size_right"] = given.pop("window_size")
         if name.endswith("backward"):
             if pads_lse:
-                given["softmax_lse"] = packed_lse(given["softmax_lse"], given["cu_seqlens_q"], len(given["q"]))
+                given["softmax_lse"] = packed_lse(
+                    given["softmax_lse"], given["cu_seqlens_q"], len(given["q"])
+                )
             for part in "qkv":
                 if given[f"d{part}"] is None:
                     given[f"d{part}"] = torch.empty_like(given[part])

@@ -54,7 +54,9 @@ class _Plain(_Inner):
 
 
 class SelfAttention(_Plain):
-    def forward(self, qkv: Tensor, causal: bool | None = None, key_padding_mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, qkv: Tensor, causal: bool | None = None, key_padding_mask: Tensor | None = None
+    ) -> Tensor:
         q, k, v = unpack("qkv", qkv, 5)
         return self._attend(q, k, v, causal, key_padding_mask, cross=False)
 

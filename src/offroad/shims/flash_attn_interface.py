@@ -96,7 +96,9 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     # Of a tensor, [0] would be one token. In flash_attn_func it is a sequence, which a caller may well want.
-    return_attn_probs = return_attn_probs or _always_returns_lse() or _call_site.use() in (2, _call_site.FIRST)
+    return_attn_probs = (
+        return_attn_probs or _always_returns_lse() or _call_site.use() in (2, _call_site.FIRST)
+    )
     out, lse = attention(
         q, k, v, scale=softmax_scale, causal=causal, window=window_size, chunk=attention_chunk,
         softcap=softcap, qv=qv, cu_seqlens_q=cu_seqlens_q, seqlens_q=seqused_q, max_seqlen_q=max_seqlen_q,

@@ -6,7 +6,7 @@ from offroad.shims._common import version_getter
 from offroad.shims.flash_attn import flash_attn_interface
 
 KERNELS = flash_attn_interface.PUBLIC
-__all__ = ["__version__", "flash_attn_interface", *KERNELS]
+__all__ = ["__version__", "flash_attn_interface", *KERNELS]  # noqa: PLE0604
 
 
 def __getattr__(name: str) -> Any:

@@ -20,14 +20,16 @@ _UNPADDED = [f"flash_attn_unpadded{packing}_func" for packing in ("", "_kvpacked
 _WRAPPED = [f"_wrapped{name}" for name in _PRIVATE]
 
 KERNELS = [*PUBLIC, *_PRIVATE, *_UNPADDED]
-__all__ = [*KERNELS, *_WRAPPED]
+__all__ = [*KERNELS, *_WRAPPED]  # noqa: PLE0604
 
 
 def __getattr__(name: str) -> Any:
     is_first = versions.is_before("flash-attn", 2)
     if name in _UNPADDED or (is_first and name == "flash_attn_func"):
         return getattr(_flash1, name)
-    if name in ("flash_attn_cuda", "flash_attn_gpu") and not is_first:  # xformers reads the extension from here
+    if (
+        name in ("flash_attn_cuda", "flash_attn_gpu") and not is_first
+    ):  # xformers reads the extension from here
         return flash_attn_2_cuda
     if name in _WRAPPED and not is_first:
         return getattr(_flash2, name.removeprefix("_wrapped"))

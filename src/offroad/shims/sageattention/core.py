@@ -23,7 +23,14 @@ __all__ = KERNELS = [
     "sageattn_qk_int8_pv_fp16_triton",
     "sageattn_varlen",
 ]
-OLDER_KEYWORDS = ("return_lse", "attn_mask", "qk_quant_gran", "pv_accum_dtype", "quantization_backend", "smooth_v")
+OLDER_KEYWORDS = (
+    "return_lse",
+    "attn_mask",
+    "qk_quant_gran",
+    "pv_accum_dtype",
+    "quantization_backend",
+    "smooth_v",
+)
 
 
 def sageattn(

@@ -25,7 +25,9 @@ class PatchEmbed(nn.Module):
         self.img_size, self.patch_size = (
             (size, size) if isinstance(size, int) else tuple(size) for size in (img_size, patch_size)
         )
-        self.grid_size = tuple(side // patch for side, patch in zip(self.img_size, self.patch_size, strict=True))
+        self.grid_size = tuple(
+            side // patch for side, patch in zip(self.img_size, self.patch_size, strict=True)
+        )
         self.num_patches, self.flatten = self.grid_size[0] * self.grid_size[1], flatten
         self.proj = nn.Linear(in_chans * self.patch_size[0] * self.patch_size[1], embed_dim, bias)
         self.norm = (norm_layer or nn.Identity)(embed_dim)

@@ -108,7 +108,7 @@ class RotaryEmbedding(torch.nn.Module):
         self.pos_idx_in_fp32 = pos_idx_in_fp32
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
-        xpos = None if scale_base is None else (self._even_dims(device) + 0.4 * dim) / (1.4 * dim)
+        xpos = None if scale_base is None else self._compute_scale(device)
         self.register_buffer("scale", xpos, persistent=False)
         self._seq_len_cached = 0
         self._cos_cached: Any = None
@@ -121,6 +121,9 @@ class RotaryEmbedding(torch.nn.Module):
 
     def _compute_inv_freq(self, device: Any = None) -> Tensor:
         return torch.pow(self.base, self._even_dims(device) / self.dim).reciprocal()
+
+    def _compute_scale(self, device: Any = None) -> Tensor:
+        return (self._even_dims(device) + 0.4 * self.dim) / (1.4 * self.dim)
 
     def _has_tables(self, seqlen: int, device: Any, dtype: torch.dtype | None) -> bool:
         table = self._cos_cached
@@ -147,6 +150,19 @@ class RotaryEmbedding(torch.nn.Module):
             cos, sin = cos * decay, sin * decay
         self._seq_len_cached, self._cos_cached, self._sin_cached = seqlen, cos.to(dtype), sin.to(dtype)
 
+    def _tables(
+        self, q: Tensor, k: Tensor | None, seqlen_offset: Tensor | int, max_seqlen: int | None
+    ) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """cos and sin for q, and for k."""
+        if max_seqlen is None and isinstance(seqlen_offset, int):
+            max_seqlen = seqlen_offset + max(q.shape[1], 0 if k is None else k.shape[1])
+        if max_seqlen is not None:
+            self._update_cos_sin_cache(max_seqlen, device=q.device, dtype=q.dtype)
+        if self._cos_cached is None:
+            raise InputError("max_seqlen is needed the first time that seqlen_offset is a tensor")
+        for_q = self._cos_cached, self._sin_cached
+        return for_q, for_q if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
+
     def forward(
         self,
         qkv: Tensor,
@@ -156,14 +172,7 @@ class RotaryEmbedding(torch.nn.Module):
         num_heads_q: int | None = None,
     ) -> Any:
         """With `kv`, the first argument is q alone, and both are returned."""
-        if max_seqlen is None and isinstance(seqlen_offset, int):
-            max_seqlen = seqlen_offset + max(qkv.shape[1], 0 if kv is None else kv.shape[1])
-        if max_seqlen is not None:
-            self._update_cos_sin_cache(max_seqlen, device=qkv.device, dtype=qkv.dtype)
-        if self._cos_cached is None:
-            raise InputError("max_seqlen is needed the first time that seqlen_offset is a tensor")
-        for_q = self._cos_cached, self._sin_cached
-        for_k = for_q if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
+        for_q, for_k = self._tables(qkv, kv, seqlen_offset, max_seqlen)
         if kv is None:
             return apply_rotary_emb_qkv_(qkv, *for_q, *for_k, self.interleaved, seqlen_offset, num_heads_q)
         q = apply_rotary(qkv, *for_q, seqlen_offset, interleaved=self.interleaved)

@@ -41,8 +41,12 @@ class GPT2Embeddings(nn.Module):
         super().__init__()
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.max_position_embeddings = max_position_embeddings
-        self.word_embeddings = nn.Embedding(vocab_size, word_embed_proj_dim or embed_dim, padding_idx, **place)
-        self.project_in = nn.Linear(word_embed_proj_dim, embed_dim, False, **place) if word_embed_proj_dim else None
+        self.word_embeddings = nn.Embedding(
+            vocab_size, word_embed_proj_dim or embed_dim, padding_idx, **place
+        )
+        self.project_in = (
+            nn.Linear(word_embed_proj_dim, embed_dim, False, **place) if word_embed_proj_dim else None
+        )
         if max_position_embeddings > 0:
             self.position_embeddings = nn.Embedding(max_position_embeddings, embed_dim, **place)
 
@@ -77,4 +81,6 @@ class BertEmbeddings(nn.Module):
         x = _add_positions(self, self.word_embeddings(input_ids), position_ids)
         if self.type_vocab_size <= 0:
             return x
-        return x + self.token_type_embeddings(input_ids.new_zeros(1) if token_type_ids is None else token_type_ids)
+        return x + self.token_type_embeddings(
+            input_ids.new_zeros(1) if token_type_ids is None else token_type_ids
+        )

@@ -139,7 +139,9 @@ class MHA(nn.Module):
         if dwconv:
             widths = {"qkv": embed_dim + kv_dim} if self._is_packed() else {"q": embed_dim, "kv": kv_dim}
             for name, width in widths.items():
-                self.add_module(f"dwconv_{name}", nn.Conv1d(width, width, 3, padding=2, groups=width, **place))
+                self.add_module(
+                    f"dwconv_{name}", nn.Conv1d(width, width, 3, padding=2, groups=width, **place)
+                )
         if use_flash_attn:
             slopes = torch.tensor(get_alibi_slopes(num_heads), device=device) if use_alibi else None
             self.inner_attn = FlashSelfAttention(causal, softmax_scale, dropout, window_size, slopes)
@@ -199,7 +201,10 @@ class MHA(nn.Module):
             qkv, width = self.Wqkv(x), self.num_heads * self.head_dim
             q, kv = qkv[..., :width], qkv[..., width:]
         if self.dwconv:
-            q, kv = _convolve(self.get_submodule("dwconv_q"), q), _convolve(self.get_submodule("dwconv_kv"), kv)
+            q, kv = (
+                _convolve(self.get_submodule("dwconv_q"), q),
+                _convolve(self.get_submodule("dwconv_kv"), kv),
+            )
         return q.unflatten(-1, (-1, self.head_dim)), kv.unflatten(-1, (2, -1, self.head_dim))
 
     def _rotate(self, parts: tuple[Tensor, ...], offset: Tensor | int, longest: int | None) -> Any:
@@ -236,11 +241,15 @@ class MHA(nn.Module):
     ) -> Any:
         is_masked, is_ragged = key_padding_mask is not None, cu_seqlens is not None
         if is_masked and self.use_flash_attn:
-            raise InputError("key_padding_mask needs use_flash_attn=False; pack the batch and pass cu_seqlens")
+            raise InputError(
+                "key_padding_mask needs use_flash_attn=False; pack the batch and pass cu_seqlens"
+            )
         if is_ragged and (not self.use_flash_attn or self.dwconv or self.rotary_emb_dim > 0):
             raise InputError("cu_seqlens needs use_flash_attn=True, and neither dwconv nor rotary_emb_dim")
         if inference_params is not None and (is_masked or is_ragged or self.dwconv):
-            raise InputError("inference_params cannot be combined with key_padding_mask, cu_seqlens or dwconv")
+            raise InputError(
+                "inference_params cannot be combined with key_padding_mask, cu_seqlens or dwconv"
+            )
         if not self.cross_attn and (x_kv is not None or mixer_subset is not None):
             raise InputError("x_kv and mixer_subset need cross_attn=True")
 

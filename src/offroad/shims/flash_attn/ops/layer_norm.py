@@ -6,7 +6,7 @@ from offroad.shims._add_norm import add_norm
 from offroad.shims._dropout_norm import DropoutAddNorm, Functions
 
 KERNELS = ["dropout_add_layer_norm", "dropout_add_layer_norm_parallel_residual", "layer_norm"]
-__all__ = ["DropoutAddLayerNorm", *KERNELS]
+__all__ = ["DropoutAddLayerNorm", *KERNELS]  # noqa: PLE0604
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:

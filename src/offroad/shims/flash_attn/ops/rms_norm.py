@@ -9,7 +9,7 @@ from offroad.shims import _add_norm
 from offroad.shims._dropout_norm import DropoutAddNorm, Functions
 
 KERNELS = ["dropout_add_rms_norm", "dropout_add_rms_norm_parallel_residual", "rms_norm"]
-__all__ = ["DropoutAddRMSNorm", "RMSNorm", *KERNELS]
+__all__ = ["DropoutAddRMSNorm", "RMSNorm", *KERNELS]  # noqa: PLE0604
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -37,4 +37,6 @@ class AttentionOpBase:
 
 AttentionOp = tuple[type[AttentionOpBase] | None, type[AttentionOpBase] | None]
 MemoryEfficientAttentionCutlassOp = (AttentionOpBase, AttentionOpBase)
-MemoryEfficientAttentionCutlassFwdFlashBwOp = MemoryEfficientAttentionFlashAttentionOp = MemoryEfficientAttentionCutlassOp
+MemoryEfficientAttentionCutlassFwdFlashBwOp = MemoryEfficientAttentionFlashAttentionOp = (
+    MemoryEfficientAttentionCutlassOp
+)

@@ -69,7 +69,9 @@ def _matrix(mask: Any, query: Tensor, keys: int) -> Tensor | None:
     if not isinstance(mask, Tensor) or not mask.is_floating_point():
         kind = getattr(mask, "dtype", type(mask).__name__)
         raise InputError(f"attn_bias must be a float tensor, which is added, or an AttentionBias, not {kind}")
-    if mask.dim() != len(shape) or any(size not in (1, full) for size, full in zip(mask.shape, shape, strict=True)):
+    if mask.dim() != len(shape) or any(
+        size not in (1, full) for size, full in zip(mask.shape, shape, strict=True)
+    ):
         raise InputError(f"attn_bias must have shape {shape}, not {tuple(mask.shape)}")
     return mask[:, None] if len(shape) == 3 else mask.expand(shape).flatten(1, -3)
 

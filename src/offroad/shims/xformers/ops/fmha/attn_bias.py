@@ -37,11 +37,15 @@ class AttentionBias:
         block = torch.zeros(queries, keys, dtype=dtype, device=device)
         if self.corner is None:
             return block
-        rows = torch.arange(queries, device=device)[:, None] + (keys - queries) * (self.corner == BOTTOM_RIGHT)
+        rows = torch.arange(queries, device=device)[:, None] + (keys - queries) * (
+            self.corner == BOTTOM_RIGHT
+        )
         back = rows - torch.arange(keys, device=device)
         return block.masked_fill((back < 0) | (back >= (self._window_size or queries + keys)), -torch.inf)
 
-    def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Tensor:
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu"
+    ) -> Tensor:
         if self.corner is None:
             raise NotImplementedError(f"{type(self).__name__} does not define materialize")
         return self._block(shape[-2], shape[-1], dtype, device).expand(*shape)
@@ -71,7 +75,9 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
     def __init__(self, bias: Tensor) -> None:
         self._bias = bias
 
-    def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Tensor:
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu"
+    ) -> Tensor:
         return super().materialize(shape, dtype, device) + self._bias.to(device)
 
 
@@ -107,11 +113,15 @@ class _SeqLenInfo:
         return cls([0, *accumulate(lengths if padding is None else [padding] * len(lengths))], lengths)
 
     def intervals(self) -> Iterator[tuple[int, int]]:
-        return ((start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False))
+        return (
+            (start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False)
+        )
 
     def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
         if x.shape[:2] != (1, self.seqstart_py[-1]):
-            raise InputError(f"the tensor must have shape (1, {self.seqstart_py[-1]}, ...), not {tuple(x.shape)}")
+            raise InputError(
+                f"the tensor must have shape (1, {self.seqstart_py[-1]}, ...), not {tuple(x.shape)}"
+            )
         sizes = batch_sizes or [1] * len(self.seqlen_py)
         edges = [self.seqstart_py[index] for index in (0, *accumulate(sizes))]
         return [
@@ -133,12 +143,16 @@ class _Blocks(AttentionBias):
         self.q_seqinfo, self.k_seqinfo, self._batch_sizes = q_seqinfo, k_seqinfo, _batch_sizes
         self._window_size = None if _window_size is None else _checked_window(_window_size)
 
-    def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Tensor:
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu"
+    ) -> Tensor:
         covered = self.q_seqinfo.seqstart_py[-1], self.k_seqinfo.seqstart_py[-1]
         if tuple(shape[-2:]) != covered:
             raise InputError(f"the mask covers {covered} queries and keys, not {tuple(shape[-2:])}")
         mask = torch.full(covered, -torch.inf, dtype=dtype, device=device)
-        for (top, bottom), (left, right) in zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True):
+        for (top, bottom), (left, right) in zip(
+            self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True
+        ):
             mask[top:bottom, left:right] = self._block(bottom - top, right - left, dtype, device)
         return mask.expand(*shape)
 
@@ -167,7 +181,10 @@ class BlockDiagonalMask(_Blocks):
 
     @classmethod
     def from_tensor_lists_qkv(
-        cls, tensors_q: Sequence[Tensor], tensors_k: Sequence[Tensor], tensors_v: Sequence[Tensor] | None = None
+        cls,
+        tensors_q: Sequence[Tensor],
+        tensors_k: Sequence[Tensor],
+        tensors_v: Sequence[Tensor] | None = None,
     ) -> tuple[Self, Tensor, Tensor, Tensor | None]:
         (q_lengths, q), (k_lengths, k) = _pack(tensors_q), _pack(tensors_k)
         mask = cls.from_seqlens(q_lengths, k_lengths)
@@ -190,7 +207,9 @@ class BlockDiagonalMask(_Blocks):
         return BlockDiagonalCausalFromBottomRightMask(self.q_seqinfo, self.k_seqinfo, self._batch_sizes)
 
     def make_local_attention(self, window_size: int) -> "BlockDiagonalMask":
-        return BlockDiagonalCausalLocalAttentionMask(self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_size)
+        return BlockDiagonalCausalLocalAttentionMask(
+            self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_size
+        )
 
     def make_local_attention_from_bottomright(self, window_size: int) -> "BlockDiagonalMask":
         return BlockDiagonalCausalLocalAttentionFromBottomRightMask(

@@ -1,0 +1,60 @@
+"""fla's cross-entropy layers. Their other arguments shape the backward pass, and have no effect on the loss."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from offroad.shims._common import refuse
+from offroad.shims._cross_entropy import CrossEntropyLoss
+
+
+class FusedCrossEntropyLoss(CrossEntropyLoss):
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        logit_scale: float = 1.0,
+        lse_square_scale: float = 0.0,
+        logit_softcapping: float | None = None,
+        inplace_backward: bool = False,
+        process_group: Any = None,
+        return_z_loss: bool = False,
+    ) -> None:
+        refuse(logit_softcapping=logit_softcapping)
+        super().__init__(
+            ignore_index, reduction, label_smoothing, logit_scale, lse_square_scale, inplace_backward,
+            process_group, return_z_loss,
+        )  # fmt: skip
+
+
+class FusedLinearCrossEntropyLoss(nn.Module):
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        logit_scale: float = 1.0,
+        logit_softcapping: float | None = None,
+        num_chunks: int = 8,
+        reduction: str = "mean",
+        use_l2warp: bool = False,
+        l2_penalty_factor: float = 1e-4,
+        accumulate_grad_in_fp32: bool = True,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__()
+        refuse(use_l2warp=bool(use_l2warp))
+        self.ignore_index = ignore_index
+        self.loss = FusedCrossEntropyLoss(
+            ignore_index,
+            reduction,
+            label_smoothing,
+            logit_scale,
+            0.0,
+            logit_softcapping,
+            False,
+            process_group,
+        )
+
+    def forward(self, x: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.loss(nn.functional.linear(x.flatten(0, -2), weight, bias), target.flatten())

@@ -1,0 +1,64 @@
+"""fla's rotary embedding. A packed batch has a batch axis of 1."""
+
+from typing import Any
+
+from torch import Tensor
+
+from offroad.ops._checks import InputError
+from offroad.shims.flash_attn.layers import rotary as flash
+
+__all__ = ["RotaryEmbedding", "rotary_embedding"]
+KERNELS = ["rotary_embedding"]
+
+
+def rotary_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    seqlen_offsets: Tensor | int = 0,
+    cu_seqlens: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+) -> Tensor:
+    if cu_seqlens is None:
+        return flash.apply_rotary_emb(x, cos, sin, interleaved, inplace, seqlen_offsets)
+    if x.dim() != 4 or len(x) != 1:
+        raise InputError(f"with cu_seqlens, x must have shape (1, tokens, heads, dim), not {tuple(x.shape)}")
+    longest = min(x.shape[1], len(cos))
+    return flash.apply_rotary_emb(x[0], cos, sin, interleaved, inplace, seqlen_offsets, cu_seqlens, longest)[
+        None
+    ]
+
+
+class RotaryEmbedding(flash.RotaryEmbedding):
+    def __init__(
+        self,
+        dim: int,
+        base: float = 10000.0,
+        scale_base: float | None = None,
+        interleaved: bool = False,
+        pos_idx_in_fp32: bool = True,
+        device: Any = None,
+    ) -> None:
+        super().__init__(dim, base, interleaved, scale_base, device, pos_idx_in_fp32=pos_idx_in_fp32)
+
+    def reset_parameters(self) -> None:
+        """transformers builds a model without values, and then calls this."""
+        device = self.inv_freq.device
+        self.inv_freq.copy_(self._compute_inv_freq(device))
+        if self.scale is not None:
+            self.scale.copy_(self._compute_scale(device))
+
+    def forward(  # type: ignore[override]
+        self,
+        q: Tensor,
+        k: Tensor,
+        seqlen_offset: Tensor | int = 0,
+        cu_seqlens: Tensor | None = None,
+        max_seqlen: int | None = None,
+        chunk_indices: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        for_q, for_k = self._tables(q, k, seqlen_offset, max_seqlen)
+        options = self.interleaved, False, seqlen_offset, cu_seqlens
+        return rotary_embedding(q, *for_q, *options), rotary_embedding(k, *for_k, *options)

@@ -1,0 +1,6 @@
+"""Linear attention with a decay for each channel."""
+
+from offroad.shims.fla.ops._gla import OLDER_KEYWORDS as OLDER_KEYWORDS
+from offroad.shims.fla.ops._gla import chunk_gla, fused_recurrent_gla
+
+__all__ = KERNELS = ["chunk_gla", "fused_recurrent_gla"]
