@@ -6,6 +6,8 @@ import sys
 import warnings
 from pathlib import Path
 
+from offroad.cli import _model
+
 # Flag, type and help. Their defaults are those of offroad.speech.
 _OPTIONS = [
     ("--seed", int, "the same seed gives the same speech (default: a random one)"),
@@ -38,18 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ref-text", action="append", default=[], metavar="TEXT", help="what is said in each --ref, in order"
     )
-    parser.add_argument(
-        "--model", default="fishaudio/s2-pro", help="a folder or a hub name (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--device", default="auto", help="auto, cpu, cuda, mps, npu or xpu, with any index (default: auto)"
-    )
-    parser.add_argument(
-        "--dtype",
-        choices=["float32", "bfloat16", "float16"],
-        help="(default: bfloat16, if the device has it)",
-    )
-    parser.add_argument("--weights", choices=["int8", "int4"], help="quantise the weights while loading")
+    _model.add_arguments(parser)
     parser.add_argument("--greedy", action="store_true", help="always take the likeliest code")
     parser.add_argument("--sampler", choices=["sglang", "fish"], help="(default: sglang)")
     for flag, kind, description in _OPTIONS:
@@ -65,9 +56,8 @@ def main(arguments: argparse.Namespace) -> int:
         _speak(arguments)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (ModuleNotFoundError, OSError, RuntimeError, ValueError) as error:
-        print(f"offroad: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ValueError) else 1
+    except _model.FAILURES as error:
+        return _model.report(error)
     return 0
 
 
@@ -94,7 +84,7 @@ def _text(arguments: argparse.Namespace) -> str:
 
 
 def _speak(arguments: argparse.Namespace) -> None:
-    from offroad.speech import Reference, Speaker, audio, options, speaker, text
+    from offroad.speech import Reference, audio, options, speaker, text
 
     # Loading takes a while, so all that can be checked without the model comes first.
     text.check(words := _text(arguments))
@@ -110,13 +100,7 @@ def _speak(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     with audio.writing(arguments.out) as append, warnings.catch_warnings():
-        voice = Speaker(
-            arguments.model,
-            device=arguments.device,
-            dtype=arguments.dtype,
-            weights=arguments.weights,
-            slots=1,
-        )
+        voice = _model.load(arguments, slots=1)
 
         def progress(done: int, total: int) -> None:
             bar.total = total

@@ -4,9 +4,10 @@ import hashlib
 import io
 import os
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
@@ -15,10 +16,13 @@ import torch
 from torch import Tensor
 
 from offroad.ops._checks import InputError
+from offroad.speech import containers
 from offroad.speech import text as texts
 
 SAMPLE_RATE = 44100
 MOST_REFERENCE_SECONDS = 120  # for all the references of one request
+_HOP = 2048  # samples in a frame
+_HIGHEST_RATE = 384_000
 
 # Suffix: libsndfile's format and subtype, and the sample rate. Opus has no 44.1 kHz.
 FORMATS = {
@@ -42,8 +46,18 @@ class Reference:
         self._digest = hashlib.sha256(self._samples.numpy().tobytes()).digest()
 
 
-def check_total(references: list[Reference]) -> None:
-    seconds = sum(len(reference._samples) for reference in references) / SAMPLE_RATE
+class Codes(NamedTuple):
+    """A reference that the codec has encoded already."""
+
+    frames: list[tuple[int, ...]]
+    text: str
+
+
+def check_total(references: Iterable[Reference | Codes]) -> None:
+    lengths = (
+        len(each.frames) * _HOP if isinstance(each, Codes) else len(each._samples) for each in references
+    )
+    seconds = sum(lengths) / SAMPLE_RATE
     if seconds > MOST_REFERENCE_SECONDS + 0.001:
         raise InputError(
             f"the references last {seconds:.0f} seconds in all, and the limit is {MOST_REFERENCE_SECONDS}"
@@ -59,7 +73,7 @@ def _read(audio: str | os.PathLike[str] | bytes, name: str) -> Tensor:
         raise InputError(f"{name} cannot be read: {error.strerror}") from error
     except soundfile.LibsndfileError as error:
         raise InputError(
-            f"{name} cannot be read as wav, flac, mp3, ogg or opus audio: {error.error_string}"
+            f"{name} cannot be read as wav, flac, mp3, ogg, opus, m4a or webm audio: {error.error_string}"
         ) from error
     if not np.isfinite(samples).all():
         raise InputError(f"{name} has samples that are not finite")
@@ -71,16 +85,25 @@ def _read(audio: str | os.PathLike[str] | bytes, name: str) -> Tensor:
 
 
 def _mono(stream: io.BufferedIOBase, name: str) -> tuple[np.ndarray, int]:
-    # A header's length may be missing or wrong, so the limit is applied to what is read.
-    with _Sequential(_Nameless(stream)) as file:
-        blocks, count = [np.zeros(0, np.float32)], 0
-        while len(block := file.read(1 << 16, "float32", always_2d=True)):
-            blocks.append(block.mean(1))
-            if (count := count + len(block)) > MOST_REFERENCE_SECONDS * file.samplerate:
+    demuxer = containers.demuxer_for(stream)
+    kept, count, rate = [np.zeros(0, np.float32)], 0, SAMPLE_RATE
+    with closing(containers.blocks(stream, demuxer, name) if demuxer else _blocks(stream)) as blocks:
+        # A header's length may be missing or wrong, so the limit is applied to what is read.
+        for block, rate in blocks:
+            if rate > _HIGHEST_RATE:
+                raise InputError(f"{name} has {rate:,} samples a second, and the limit is {_HIGHEST_RATE:,}")
+            if (count := count + len(block)) > MOST_REFERENCE_SECONDS * rate:
                 raise InputError(
                     f"{name} is too long: the limit is {MOST_REFERENCE_SECONDS} seconds, and 10 to 30 work best"
                 )
-        return np.concatenate(blocks), file.samplerate
+            kept.append(block)
+    return np.concatenate(kept), rate
+
+
+def _blocks(stream: io.BufferedIOBase) -> Generator[tuple[np.ndarray, int], None, None]:
+    with _Sequential(_Nameless(stream)) as file:
+        while len(block := file.read((1 << 17) // file.channels, "float32", always_2d=True)):
+            yield block.mean(1), file.samplerate
 
 
 class _Sequential(soundfile.SoundFile):  # type: ignore[misc]

@@ -28,6 +28,10 @@ class Engine:
         with torch.inference_mode():
             self.runner = Runner(self.model, self._sizes[0])
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._submitted or self._cancelled or self.scheduler.running or self.scheduler.waiting)
+
     def submit(self, request: Request) -> Request:
         self._submitted.append(request)
         return request
@@ -44,8 +48,7 @@ class Engine:
         try:
             while True:
                 finished = self._run_until(request, given + at_once)
-                if request.error is not None:
-                    raise RuntimeError(f"speech failed: {request.error}") from request.error
+                request.check()
                 if fresh := request.frames[given:]:
                     given += len(fresh)
                     yield fresh

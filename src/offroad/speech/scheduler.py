@@ -30,6 +30,10 @@ class Request:
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full pages
 
+    def check(self) -> None:
+        if self.error is not None:
+            raise RuntimeError(f"speech failed: {self.error}") from self.error
+
 
 class Slice(NamedTuple):
     request: Request

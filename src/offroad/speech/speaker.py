@@ -2,11 +2,10 @@
 
 import os
 import secrets
-import threading
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +13,8 @@ from torch import Tensor
 from offroad.ops._checks import InputError
 from offroad.speech import audio, devices
 from offroad.speech import text as texts
-from offroad.speech.audio import Reference
+from offroad.speech.audio import Codes, Reference
+from offroad.speech.encodings import Encodings
 from offroad.speech.engine import Engine
 from offroad.speech.fish import checkpoint
 from offroad.speech.fish.codec import Codec
@@ -25,11 +25,19 @@ from offroad.speech.options import Options, options_from
 from offroad.speech.scheduler import Column, Frame, Request
 
 _LONGEST_CONTEXT = 8192  # positions; each costs 147 KB of cache, read again for every frame
-_REFERENCES_KEPT = 64
 WHOLE_FRAMES_AT_ONCE = 16  # the codec is faster on several frames than on one
 
 # Told the number of chunks that are done, and the number in all.
 Progress = Callable[[int, int], object]
+
+
+class Script(NamedTuple):
+    """A text that has been checked and cut into turns."""
+
+    turns: list[list[Column]]
+    voices: Sequence[Reference | Codes]
+    options: Options
+    positions: int  # of the references and all of the text
 
 
 class Speaker:
@@ -67,8 +75,7 @@ class Speaker:
         self._context = min(config.positions, _LONGEST_CONTEXT)
         self._codec.decoder()
         self._engine = Engine(Model(config, files.tensor, place, precision, weights, self._context), slots)
-        self._encoded: dict[bytes, list[Frame]] = {}
-        self._encoding = threading.Lock()
+        self._encodings = Encodings(self._codec, config.codebook_size)
 
     def speak(self, text: str, references: Iterable[Reference] = (), **options: Any) -> Tensor:
         """The whole of the speech, as fp32 samples on the CPU."""
@@ -89,51 +96,52 @@ class Speaker:
         progress: Progress | None = None,
     ) -> Generator[Tensor, None, None]:
         """Checks everything now, and does the work as it is asked for."""
-        texts.check(text)
         voices = list(references)
         if not all(isinstance(voice, Reference) for voice in voices):
             raise InputError(
                 "references must be Reference objects, as in Reference('voice.wav', 'What it says.')"
             )
+        return self._speak(
+            self._script(text, voices, options), at_once, progress or (lambda done, total: None)
+        )
+
+    def _script(self, text: str, voices: Sequence[Reference | Codes], options: Options) -> Script:
+        """Checks everything, and does no work on the device."""
+        texts.check(text)
         audio.check_total(voices)
         turns = [self._prompter.request(chunk) for chunk in texts.chunks(text, options.chunk_length)]
-        voice_frames = sum(-(-len(voice._samples) // self._codec.hop) for voice in voices)
-        fixed, longest = (
-            len(self._prompter.system([voice.text for voice in voices], [])) + voice_frames,
-            max(map(len, turns)),
-        )
-        if fixed + longest >= self._context:
+        fixed = len(self._prompter.system([voice.text for voice in voices], []))
+        fixed += sum(map(self._encodings.length, voices))
+        if fixed + (longest := max(map(len, turns))) >= self._context:
             cause = "the references are" if fixed > longest else "a chunk of the text is"
             raise InputError(
                 f"{cause} too long: the prompt takes {fixed + longest} positions, and the model has {self._context}"
             )
-        return self._speak_turns(turns, voices, options, at_once, progress or (lambda done, total: None))
+        return Script(turns, voices, options, fixed + sum(map(len, turns)))
 
-    def _encode(self, voice: Reference) -> list[Frame]:
-        with self._encoding, torch.inference_mode():
-            frames = self._encoded.pop(voice._digest, None) or list(
-                map(tuple, self._codec.encode(voice._samples).tolist())
-            )
-            self._encoded[voice._digest] = frames
-            if len(self._encoded) > _REFERENCES_KEPT:
-                del self._encoded[next(iter(self._encoded))]
-            return frames
+    def _encode(self, voice: Reference | Codes) -> list[Frame]:
+        return [frame for piece in self._encodings.pieces(voice) for frame in piece]
 
-    def _speak_turns(
-        self,
-        turns: list[list[Column]],
-        voices: list[Reference],
-        options: Options,
-        at_once: int,
-        progress: Progress,
-    ) -> Generator[Tensor, None, None]:
-        system = self._prompter.system(
-            [voice.text for voice in voices], [frame for voice in voices for frame in self._encode(voice)]
-        )
+    def _decode(self, frames: list[Frame], carried: Carried) -> Tensor:
+        with torch.no_grad():
+            return self._codec.decode(torch.tensor(frames, device="cpu"), carried)
+
+    def _requests(self, script: Script) -> Iterator[Request | None]:
+        """Each turn's request, which must finish before the next is asked for.
+
+        While references are encoded it gives None now and then, so that a caller can do other work.
+        """
+        turns, voices, options, _ = script
+        frames: list[Frame] = []
+        for voice in voices:
+            for number, piece in enumerate(self._encodings.pieces(voice)):
+                frames += piece
+                if number:
+                    yield None
+        system = self._prompter.system([voice.text for voice in voices], frames)
         seed = secrets.randbits(31) if options.seed is None else options.seed
         heard: list[list[Column]] = []
         for number, turn in enumerate(turns):
-            progress(number, len(turns))
             _forget(
                 heard, self._context - len(system) - len(turn) - min(options.max_frames, self._context // 2)
             )
@@ -141,15 +149,26 @@ class Speaker:
             request = Request(
                 prompt, options, seed + number, min(options.max_frames, self._context - len(prompt))
             )
+            yield request
+            request.check()
+            if not request.frames:
+                raise RuntimeError(
+                    f"the model made no audio for chunk {number + 1} of {len(turns)}: try another seed, or other words"
+                )
+            heard.append(turn + self._prompter.reply(request.frames))
+
+    def _speak(self, script: Script, at_once: int, progress: Progress) -> Generator[Tensor, None, None]:
+        total = len(script.turns)
+        for number, request in enumerate(filter(None, self._requests(script))):
+            progress(number, total)
             carried: Carried = {}
             with closing(self._engine.frames(request, at_once)) as batches:
                 for frames in batches:
-                    with torch.no_grad():
-                        samples = self._codec.decode(torch.tensor(frames, device="cpu"), carried)
-                    yield samples
-            _check_ending(request, f"chunk {number + 1} of {len(turns)}")
-            heard.append(turn + self._prompter.reply(request.frames))
-        progress(len(turns), len(turns))
+                    yield self._decode(frames, carried)
+            if request.finish == "length":
+                message = f"chunk {number + 1} of {total} reached the limit of {request.max_frames} frames"
+                warnings.warn(f"{message}, so its end may be missing", RuntimeWarning, stacklevel=2)
+        progress(total, total)
 
 
 def _forget(heard: list[list[Column]], room: int) -> None:
@@ -162,11 +181,3 @@ def _forget(heard: list[list[Column]], room: int) -> None:
             del heard[1]
         if sum(map(len, heard)) > room:
             heard.clear()
-
-
-def _check_ending(request: Request, chunk: str) -> None:
-    if not request.frames:
-        raise RuntimeError(f"the model made no audio for {chunk}: try another seed, or other words")
-    if request.finish == "length":
-        message = f"{chunk} reached the limit of {request.max_frames} frames, so its end may be missing"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -140,11 +140,13 @@ class Codec:
             self._decoder = self._decoder or Decoder(Loader(self._read(), self._device))
             return self._decoder
 
-    def encode(self, samples: Tensor) -> Tensor:
-        """Codes (frames, codebooks), on the CPU."""
+    def encode(self, samples: Tensor, carried: Carried | None = None) -> Tensor:
+        """Codes (frames, codebooks), on the CPU. `carried` joins pieces that hold whole frames."""
         padded = nn.functional.pad(samples, (0, -len(samples) % self.hop))
         with _true_fp32():
-            return self._in_pieces(self.encoder(), padded, _FRAMES_AT_ONCE * self.hop, {})
+            return self._in_pieces(
+                self.encoder(), padded, _FRAMES_AT_ONCE * self.hop, {} if carried is None else carried
+            )
 
     def decode(self, codes: Tensor, carried: Carried) -> Tensor:
         """Samples, on the CPU. `carried` starts empty for each stream."""
