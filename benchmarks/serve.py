@@ -1,0 +1,130 @@
+"""`offroad serve` beside the engine alone: python -m benchmarks.serve [--model M] [--weights W] [--frames N].
+
+By default it runs S2-Pro at its real size, with random int8 weights, in two processes. That needs 14 GB of memory.
+"""
+
+import argparse
+import http.client
+import json
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from benchmarks import speech
+from offroad.speech import Speaker
+from offroad.speech.options import options_from
+from offroad.speech.server.worker import Job
+
+TITLE = "Serving"
+CLIENTS, TEXT, ROUNDS = (1, 4, 16), "Hello.", 2
+FRAME_BYTES = 2048 * 2 * 24000 / 44100  # of pcm as OpenAI's clients get it, so resampling is counted
+
+
+def through_server(port, clients, frames):
+    """For each client: when its first and last audio came, and how many frames it got."""
+
+    def listen(seed):
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        asked = {
+            "input": TEXT,
+            "seed": seed,
+            "max_new_tokens": frames,
+            "response_format": "pcm",
+            "stream": True,
+        }
+        connection.request("POST", "/v1/audio/speech", json.dumps(asked))
+        response = connection.getresponse()
+        assert response.status == 200, response.read()
+        size, first = len(response.read(2)), time.perf_counter()
+        size += len(response.read())
+        connection.close()
+        return first - start, time.perf_counter() - start, round(size / FRAME_BYTES)
+
+    with ThreadPoolExecutor(clients) as pool:
+        start = time.perf_counter()
+        return list(pool.map(listen, range(clients)))
+
+
+def engine_alone(speaker, clients, frames):
+    """The same steps and the same pieces of audio, in a bare loop."""
+    start, engine = time.perf_counter(), speaker._engine
+    scripts = [
+        speaker._script(TEXT, [], options_from(seed=seed, max_frames=frames)) for seed in range(clients)
+    ]
+    streams = [(engine.submit(next(speaker._requests(script))), Job(True, None), []) for script in scripts]
+    while engine.has_work:
+        engine.step()
+        for request, job, times in streams:
+            if (fresh := request.frames[job.frames :]) and (
+                request.finish or len(fresh) >= job.frames_at_once
+            ):
+                speaker._decode(fresh, job.carried)
+                job.frames += len(fresh)
+                times.append(time.perf_counter() - start)
+    return [(times[0], times[-1], job.frames) for _, job, times in streams]
+
+
+def throughput(streams):
+    return sum(count for _, _, count in streams) / max(last for _, last, _ in streams)
+
+
+def print_table(port, speaker, frames):
+    columns = [
+        "clients", "first audio, s", "engine alone", "frames/s for each client", "frames/s in all", "engine alone",
+        "server's cost",
+    ]  # fmt: skip
+    print(f"\n{TITLE}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    through_server(port, 1, 2), engine_alone(speaker, 1, 2)
+    for clients in CLIENTS:
+        # The machine's speed drifts, so the two take turns, and more often where a turn is short.
+        rounds = [
+            (through_server(port, clients, frames), engine_alone(speaker, clients, frames))
+            for _ in range(ROUNDS * (2 if clients == 1 else 1))
+        ]
+        served, alone = (max(runs, key=throughput) for runs in zip(*rounds, strict=True))
+        each = median((count - 1) / (last - first) for first, last, count in served)
+        cells = [
+            clients, *(f"{median(first for first, _, _ in streams):.2f}" for streams in (served, alone)), f"{each:.2f}",
+            f"{throughput(served):.2f}", f"{throughput(alone):.2f}", f"{throughput(alone) / throughput(served) - 1:+.1%}",
+        ]  # fmt: skip
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def main(model=speech.FOLDER, weights="int8", device="auto", frames=6):
+    if model == speech.FOLDER and not (speech.FOLDER / "config.json").exists():
+        speech.alone(speech.write_checkpoint)
+    command = [
+        Path(sys.executable).with_name("offroad"),
+        "serve",
+        "--model",
+        model,
+        "--device",
+        device,
+        "--port",
+        0,
+    ]
+    command += ["--slots", max(CLIENTS), *(["--weights", weights] if weights else [])]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as server:
+        try:
+            speaker = Speaker(model, device=device, weights=weights, slots=max(CLIENTS))
+            while not (found := re.search(r"serving on .*:(\d+)", line := server.stderr.readline())):
+                assert line, "the server did not start"
+                print(line, end="", file=sys.stderr)
+            print_table(int(found[1]), speaker, frames)
+        finally:
+            server.kill()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--model")
+    parser.add_argument("--device")
+    parser.add_argument(
+        "--weights", type=lambda name: None if name == "stored" else name, help="int8, int4 or stored"
+    )
+    parser.add_argument("--frames", type=int, help="for each request (default: 6)")
+    main(**vars(parser.parse_args()))
