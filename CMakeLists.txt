@@ -43,7 +43,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp csrc/isa.cpp csrc/tensor.cpp csrc/threads.cpp
   csrc/attention/bind.cpp csrc/attention/plan.cpp csrc/conv1d/bind.cpp
   csrc/delta_rule/bind.cpp csrc/delta_rule/prepare.cpp csrc/linear/bind.cpp csrc/norm/bind.cpp
-  csrc/snake_conv/bind.cpp)
+  csrc/snake_conv/bind.cpp csrc/ssm/bind.cpp)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(_native PRIVATE -Wall -Wextra)
 
@@ -51,7 +51,7 @@ target_compile_options(_native PRIVATE -Wall -Wextra)
 function(add_isa name)
   add_library(${name} OBJECT csrc/kernels.cpp
     csrc/attention/kernel.cpp csrc/conv1d/kernel.cpp csrc/delta_rule/kernel.cpp
-    csrc/linear/kernel.cpp csrc/norm/kernel.cpp csrc/snake_conv/kernel.cpp)
+    csrc/linear/kernel.cpp csrc/norm/kernel.cpp csrc/snake_conv/kernel.cpp csrc/ssm/kernel.cpp)
   string(TOUPPER ${name} upper)
   target_compile_definitions(${name} PRIVATE OFFROAD_ISA=${name} OFFROAD_ISA_${upper})
   target_compile_options(${name} PRIVATE

@@ -8,8 +8,10 @@ extern const delta_rule::Kernels delta_rule_kernels;
 extern const linear::Kernels linear_kernels;
 extern const norm::Kernels norm_kernels;
 extern const snake_conv::Kernels snake_conv_kernels;
+extern const ssm::Kernels ssm_kernels;
 
 extern const Kernels kernels = {
-    attention_kernels, conv1d_kernels, delta_rule_kernels, linear_kernels, norm_kernels, snake_conv_kernels};
+    attention_kernels, conv1d_kernels, delta_rule_kernels, linear_kernels, norm_kernels, snake_conv_kernels,
+    ssm_kernels};
 
 }  // namespace offroad::OFFROAD_ISA

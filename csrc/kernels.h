@@ -7,6 +7,7 @@
 #include "linear/problem.h"
 #include "norm/problem.h"
 #include "snake_conv/problem.h"
+#include "ssm/problem.h"
 
 namespace offroad {
 
@@ -17,6 +18,7 @@ struct Kernels {
   const linear::Kernels& linear;
   const norm::Kernels& norm;
   const snake_conv::Kernels& snake_conv;
+  const ssm::Kernels& ssm;
 };
 
 }  // namespace offroad

@@ -17,6 +17,7 @@ nb::object prepare(Fields fields, int threads);
 namespace linear { nb::object call(Fields fields, int threads); }
 namespace norm { nb::object call(Fields fields, int threads); }
 namespace snake_conv { nb::object call(Fields fields, int threads); }
+namespace ssm { nb::object call(Fields fields, int threads); }
 
 namespace {
 
@@ -48,6 +49,7 @@ NB_MODULE(_native, module) {
   module.def("linear", run<linear::call>);
   module.def("norm", run<norm::call>);
   module.def("snake_conv", run<snake_conv::call>);
+  module.def("ssm", run<ssm::call>);
 }
 
 }  // namespace offroad

@@ -6,7 +6,7 @@ from offroad.ops.attention import attention
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["attention", "conv1d", "delta_rule", "linear", "norm", "rotary"]
+__all__ = ["attention", "conv1d", "delta_rule", "linear", "norm", "rotary", "ssm"]
 
 # The packages that hold an `_op`, a `reference` and `cases`.
 _CHECKED = [*__all__, "delta_rule.prepare"]
