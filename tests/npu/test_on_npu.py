@@ -60,8 +60,15 @@ def test_matches_the_reference(name, chip, mode):
     assert ran > 10
 
 
+SCANS = [
+    path
+    for path in golden.cases("layers")
+    if path.stem.startswith(("scan", "ssd", "split", "update", "inner"))
+]
+
+
 @pytest.mark.parametrize(
-    "path", golden.cases("attention") + golden.cases("recurrent"), ids=lambda path: path.stem
+    "path", golden.cases("attention") + golden.cases("recurrent") + SCANS, ids=lambda path: path.stem
 )
 def test_golden(path, calls):
     golden.check(path, "npu", lambda name: npu.without_sync(offroad.resolve(name)))
@@ -120,3 +127,13 @@ def test_an_out_of_range_recurrent_row_writes_nothing(case, argument, bad, pool)
     out = (result[0] if isinstance(result, tuple) else result).cpu().flatten()
     torch.testing.assert_close(spoiled[pool].cpu(), padded[pool])
     assert out[-1].isnan() and out[0].isfinite()
+
+
+def test_an_out_of_range_scan_row_writes_nothing():
+    update = offroad.resolve("mamba_ssm.ops.triton.selective_state_update.selective_state_update")
+    state, inputs = torch.randn(2, 4, 3), [*torch.rand(2, 2, 4), -torch.rand(4, 3), *torch.randn(2, 2, 3)]
+    pool, slots = on_npu(state, ints(0, 2))
+    out = npu.without_sync(update)(pool, *on_npu(*inputs), state_batch_indices=slots).cpu()
+    want = update(state, *inputs, state_batch_indices=ints(0, -1))
+    torch.testing.assert_close((out[0], pool.cpu()), (want[0], state))
+    assert out[1].isnan().all()

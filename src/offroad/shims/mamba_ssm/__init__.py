@@ -1,0 +1,27 @@
+"""mamba-ssm."""
+
+from offroad.hooks import versions
+from offroad.shims.mamba_ssm import models, modules, ops, utils
+from offroad.shims.mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
+from offroad.shims.mamba_ssm.modules.mamba2 import Mamba2
+from offroad.shims.mamba_ssm.modules.mamba_simple import Mamba
+from offroad.shims.mamba_ssm.ops.selective_scan_interface import mamba_inner_fn, selective_scan_fn
+
+__all__ = [
+    "Mamba",
+    "Mamba2",
+    "MambaLMHeadModel",
+    "mamba_inner_fn",
+    "models",
+    "modules",
+    "ops",
+    "selective_scan_fn",
+    "utils",
+]
+KERNELS = ["mamba_inner_fn", "selective_scan_fn"]
+
+
+def __getattr__(name: str) -> str:
+    if name == "__version__":
+        return versions.text("mamba-ssm")
+    raise AttributeError(f"module 'mamba_ssm' has no attribute {name!r}")
