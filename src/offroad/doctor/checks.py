@@ -13,7 +13,7 @@ from offroad.ops._selfcheck import copied, mismatch
 _CASES_PER_DTYPE = 12
 
 
-def _parts(name: str) -> tuple[Op[Any], Any, Any]:
+def parts(name: str) -> tuple[Op[Any], Any, Any]:
     op, cases, reference = (
         import_module(f"offroad.ops.{name}{part}") for part in ("", ".cases", ".reference")
     )
@@ -22,7 +22,7 @@ def _parts(name: str) -> tuple[Op[Any], Any, Any]:
 
 def choices(device: str) -> Iterator[dict[str, str]]:
     for name in ops.__all__:
-        op, cases, _ = _parts(name)
+        op, cases, _ = parts(name)
         declined = op.why_not_native(copied(cases.sample(0, torch.float32), device))
         backend, why = ("portable", declined) if declined else ("native", "the fastest on the CPU")
         yield {"op": name, "device": device, "backend": backend, "why": why}
@@ -30,7 +30,7 @@ def choices(device: str) -> Iterator[dict[str, str]]:
 
 def self_checks(device: str) -> Iterator[dict[str, str]]:
     for name in ops._CHECKED:
-        op, cases, _ = _parts(name)
+        op, cases, _ = parts(name)
         backends = {"portable": op.run_portable}
         if (
             op.native is not None
@@ -43,7 +43,7 @@ def self_checks(device: str) -> Iterator[dict[str, str]]:
 
 
 def _check(name: str, run: Callable[[Any], Results], device: str) -> tuple[str, str]:
-    op, cases, reference = _parts(name)
+    op, cases, reference = parts(name)
     dtypes = [dtype for dtype in cases.DTYPES if _has_dtype(device, dtype)]
     for index, dtype in enumerate(dtypes):
         for seed in range(index * _CASES_PER_DTYPE, (index + 1) * _CASES_PER_DTYPE):

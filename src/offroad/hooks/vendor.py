@@ -1,4 +1,4 @@
-"""Wraps the kernels of a real package that imports: the original on its own devices, ours elsewhere."""
+"""Wraps the kernels of a real package that imports: the original where it works, ours elsewhere."""
 
 import functools
 from collections.abc import Callable
@@ -7,26 +7,58 @@ from types import ModuleType
 from typing import Any
 
 from offroad import _state
-from offroad.hooks import catalog
+from offroad.hooks import catalog, probe
 from offroad.hooks.ledger import Drift, Patch, signature_of
+from offroad.hooks.probe import kernels
 
 # CUDA and ROCm, and the devices whose makers ship ports under the same package names.
+# A kernel that cannot be tried, such as on a fake tensor, is trusted on these.
 _VENDOR_DEVICES = ("cuda", "mlu", "musa", "xpu")
+
+# By package, device, dtype and head sizes.
+_verdicts: dict[tuple[Any, ...], probe.Faults] = {}
 
 
 def patches(module: ModuleType, name: str) -> list[Patch]:
     shim = catalog.shim(name)
-    reason = "the real kernel on its own devices, offroad's elsewhere"
+    reason = "the real kernel where it works, offroad's elsewhere"
     older = getattr(shim, "OLDER_KEYWORDS", ())
     return [
-        Patch(name, kernel, functools.partial(_route, attrgetter(kernel)(shim), older), reason)
+        Patch(name, kernel, functools.partial(_route, name, kernel, attrgetter(kernel)(shim), older), reason)
         for kernel in getattr(shim, "KERNELS", ())
         if hasattr(module, kernel.partition(".")[0])
     ]
 
 
+def _judge(module: str, kernel: str, device: Any, dtype: Any, head_sizes: tuple[int, ...]) -> bool | None:
+    """Whether the original is to be called. None while that cannot be found out."""
+    import torch
+
+    trusted = device.type in _VENDOR_DEVICES
+    is_real = device.type == "cpu" or (
+        hasattr(torch, device.type) and getattr(torch, device.type).is_available()
+    )
+    if not (is_real and dtype.is_floating_point) or dtype == torch.float64:
+        return trusted
+    if device.type == "cpu" and kernels.needs_triton(module):
+        return False
+    subject = (module.partition(".")[0], device, dtype, head_sizes)
+    if (faults := _verdicts.get(subject)) is None:
+        if (faults := probe.kernel_faults(*subject)) is None:
+            return None
+        _verdicts[subject] = faults
+    was_tried, fault = kernels.fault_of(kernel, faults)
+    if fault:
+        probe.announce(*subject, f"{fault}; offroad's kernels take its place")
+    return not fault if was_tried else trusted
+
+
 def _route(
-    ours: Callable[..., Any], older_keywords: tuple[str, ...], original: Callable[..., Any]
+    module: str,
+    name: str,
+    ours: Callable[..., Any],
+    older_keywords: tuple[str, ...],
+    original: Callable[..., Any],
 ) -> Callable[..., Any]:
     import torch
 
@@ -39,13 +71,33 @@ def _route(
         raise Drift(f"this version has a parameter that offroad does not know, {unknown[0]}")
     # Versions differ in their order of arguments, so ours takes them by the original's names.
     order = [p.name for p in named if p.kind != p.KEYWORD_ONLY]
+    first_name = next(iter(signature_of(ours).parameters), "")
+    has_heads = kernels.has_heads(name)
+    known: dict[tuple[Any, ...], bool | None] = {}
+
+    def works(device: Any, dtype: Any, head_size: int) -> bool:
+        key = (device, dtype, head_size)
+        if (answer := known.get(key)) is None:
+            answer = known[key] = _judge(module, name, device, dtype, (head_size,) if head_size else ())
+        return bool(answer)
+
+    works._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+    def keeps_original(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        first = args[0] if args else kwargs.get(first_name)
+        if not isinstance(first, torch.Tensor):
+            tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+            if not tensors:
+                return torch.cuda.is_available()
+            first = tensors[0]
+        # A range makes the compiler settle on one size.
+        head_size = len(range(first.shape[-1])) if has_heads and first.dim() else 0
+        return works(first.device, first.dtype, head_size)
 
     @functools.wraps(getattr(original, "_init_fn", original))
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if _state.backend is None:
-            tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-            if tensors[0].device.type in _VENDOR_DEVICES if tensors else torch.cuda.is_available():
-                return original(*args, **kwargs)
+        if _state.backend is None and keeps_original(args, kwargs):
+            return original(*args, **kwargs)
         if len(args) > len(order):
             return ours(*args, **kwargs)
         return ours(**dict(zip(order, args, strict=False)), **kwargs)

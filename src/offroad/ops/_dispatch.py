@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -39,6 +40,7 @@ class Op(Generic[CallT]):
     empty_results: Callable[[CallT], Results]
     portable: Callable[[CallT], Results]
     native: _extension.Kernel | None = None
+    triton: ModuleType | None = None  # with `declines` and `run`, for calls with valid shapes
     # The portable back end runs this itself, since it needs what the check works out.
     check_values: Callable[[CallT], object] = lambda call: None
     # The fields that a call may write, and the tensors that a given call does write.
@@ -66,12 +68,16 @@ class Op(Generic[CallT]):
     def why_not_native(self, call: CallT) -> str | None:
         if self.native is None:
             return "this op has no native kernel"
-        if _state.backend == "portable":
-            return "the portable back end was asked for"
+        if self._is_passed_over():
+            return f"the {_state.backend} back end was asked for"
         return self.native.declines(call)
 
+    def _is_passed_over(self) -> bool:
+        return _state.backend == "portable" or (_state.backend == "triton" and self.triton is not None)
+
     def dispatch(self, call: CallT) -> Results:
-        outcome = "" if self.native is None or _state.backend == "portable" else self.run_native(call)
+        skips_native = self.native is None or (_state.backend is not None and self._is_passed_over())
+        outcome = "" if skips_native else self.run_native(call)
         if not isinstance(outcome, str):
             key = (self.part_of, "native", "cpu")
         elif self.written(call) and (inputs := needing_gradients(call)):
@@ -81,7 +87,10 @@ class Op(Generic[CallT]):
         else:
             if outcome:
                 self._declined(call, outcome)
-            outcome, key = self.run_portable(call), (self.part_of, "portable", call[0].device.type)
+            backend, run = (
+                ("triton", self.run_triton) if self._suits_triton(call) else ("portable", self.run_portable)
+            )
+            outcome, key = run(call), (self.part_of, backend, call[0].device.type)
         _state.calls[key] = _state.calls.get(key, 0) + 1
         return outcome
 
@@ -97,6 +106,22 @@ class Op(Generic[CallT]):
             _increment_version(self.written(call))
         return outcome
 
+    def _suits_triton(self, call: CallT) -> bool:
+        if self.triton is None or _state.backend == "portable":
+            return False
+        self.check_shapes(call)
+        reason = self.triton.declines(call)
+        if reason and _state.backend == "triton":
+            raise _refusal("triton", self.name, reason)
+        return reason is None
+
+    def run_triton(self, call: CallT) -> Results:
+        assert self.triton is not None
+        results = self.triton.run(call)
+        if not is_inference_mode_enabled():
+            _increment_version(self.written(call))
+        return results
+
     def run_portable(self, call: CallT) -> Results:
         self.check_shapes(call)
         if is_fake(call[0]):
@@ -107,11 +132,13 @@ class Op(Generic[CallT]):
     def _declined(self, call: CallT, reason: str) -> None:
         self.check_shapes(call)
         if _state.backend == "native":
-            raise RuntimeError(
-                f"the native back end was asked for, but it declines this {self.name}: {reason}"
-            )
+            raise _refusal("native", self.name, reason)
         if _extension.module is None and call[0].is_cpu:
             _warn_no_native()
+
+
+def _refusal(backend: str, op: str, reason: str) -> RuntimeError:
+    return RuntimeError(f"the {backend} back end was asked for, but it declines this {op}: {reason}")
 
 
 @cache

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from offroad.ops._checks import Checks
 from offroad.ops._dispatch import Op
-from offroad.ops.attention import native, portable, validate
+from offroad.ops.attention import native, portable, triton, validate
 from offroad.ops.attention.call import LONGEST, Call, empty_results, written
 
 __all__ = ["attention"]
@@ -21,6 +21,7 @@ _op = Op(
     empty_results=empty_results,
     portable=portable.run,
     native=native.kernel,
+    triton=triton,
     writable=("k", "v"),
     written=written,
 )

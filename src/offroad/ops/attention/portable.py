@@ -1,6 +1,7 @@
 """Attention in vectorised torch, for any device: a streaming softmax over blocks, with no host sync.
 
-Sequences are padded to a common length one block at a time, so memory is linear in length.
+Sequences are padded to a common length one block at a time, so memory is linear in length. Where the
+device's fused SDPA computes the same thing, it takes the whole call, or a block of queries.
 """
 
 import math
@@ -13,6 +14,7 @@ from torch import Tensor
 from offroad.ops._indexing import put_where, sequence_of_tokens, spread
 from offroad.ops._library import save_fields, saved_fields
 from offroad.ops._modes import in_transform, needing_gradients, plain_torch
+from offroad.ops.attention import sdpa
 from offroad.ops.attention.call import FP8, LONGEST, Call
 from offroad.ops.attention.validate import Sequences, capacity, locate
 from offroad.ops.rotary.portable import rotate
@@ -41,6 +43,9 @@ class _Block(NamedTuple):
 
 
 def run(call: Call) -> tuple[Tensor, Tensor | None]:
+    may_fuse = sdpa.computes(call) and not (needing_gradients(call) or in_transform())
+    if may_fuse and _is_dense(call) and (whole := sdpa.whole(call)) is not None:
+        return whole, None
     sequences = locate(call)
     if call.batch > 0 and call.k_new is not None and call.k.shape[0] > 0 and capacity(call) > 0:
         _append(call, sequences)
@@ -48,19 +53,22 @@ def run(call: Call) -> tuple[Tensor, Tensor | None]:
     if needing_gradients(call) and not in_transform():
         out, lse = _Recomputed.apply(blocks, *call)
     else:
-        out, lse = _attend_blocks(call, blocks)
+        out, lse = _attend_blocks(call, blocks, may_fuse)
     shape = call.q.shape[:-1]
     out = out[:-1].view(*shape, out.shape[-1])
     return out, lse[:-1].view(shape).mT.contiguous() if call.return_lse else None
 
 
+def _score_budget(call: Call) -> int:
+    return _SCORES_PER_BLOCK.get(call.q.device.type, _SCORES_PER_BLOCK_ELSEWHERE)
+
+
 def _blocks(call: Call, sequences: Sequences) -> Iterator[_Block]:
     *rows, heads, _ = call.q.shape
-    budget = _SCORES_PER_BLOCK.get(call.q.device.type, _SCORES_PER_BLOCK_ELSEWHERE)
     for group in _groups(call, sequences) if call.batch > 0 and call.q.shape[-3] > 0 else ():
         part = group.sequences
         start = part.q_start if call.q.dim() == 3 else part.number * call.q.shape[1]
-        size = budget // (len(start) * heads * max(1, min(group.keys, _KEY_BLOCK)))
+        size = _score_budget(call) // (len(start) * heads * max(1, min(group.keys, _KEY_BLOCK)))
         size = min(max(size, _QUERY_BLOCKS[0]), _QUERY_BLOCKS[1])
         for first in range(0, group.queries, size):
             tokens = range(first, min(first + size, group.queries))
@@ -69,12 +77,14 @@ def _blocks(call: Call, sequences: Sequences) -> Iterator[_Block]:
             yield _Block(group, tokens, torch.where(used, start[:, None] + token, math.prod(rows)))
 
 
-def _attend_blocks(call: Call, blocks: list[_Block]) -> tuple[Tensor, Tensor]:
+def _attend_blocks(call: Call, blocks: list[_Block], may_fuse: bool = False) -> tuple[Tensor, Tensor]:
     shape = (math.prod(call.q.shape[:-2]) + 1, call.q.shape[-2])
     out = call.q.new_zeros((*shape, call.v.shape[-1]), dtype=call.out_dtype)
     lse = call.q.new_full(shape, -math.inf, dtype=torch.float32)
     for group, tokens, rows in blocks:
-        block_out, lse[rows] = _attend(call, group, tokens)
+        block_out = _attend_fused(call, group, tokens) if may_fuse else None
+        if block_out is None:
+            block_out, lse[rows] = _attend(call, group, tokens)
         out[rows] = block_out.to(out.dtype)
     return out, lse
 
@@ -112,10 +122,18 @@ def _arange(span: range, like: Tensor) -> Tensor:
     return torch.arange(span.start, span.stop, device=like.device)
 
 
+def _is_indexed(call: Call) -> bool:
+    indices = (call.seqlens_q, call.seqlens_k, call.leftpad_k, call.cache_rows, call.page_table)
+    return any(tensor is not None for tensor in indices)
+
+
+def _is_dense(call: Call) -> bool:
+    return call.q.dim() == call.k.dim() == 4 and not _is_indexed(call)
+
+
 def _groups(call: Call, sequences: Sequences) -> Iterator[_Group]:
-    indexed = (call.seqlens_q, call.seqlens_k, call.leftpad_k, call.cache_rows, call.page_table)
     queries, keys = call.q.shape[-3], capacity(call) if call.k.shape[0] else 0
-    if call.q.dim() == call.k.dim() == 4 and all(tensor is None for tensor in indexed):
+    if _is_dense(call):
         yield _Group(sequences, queries, keys, keys - queries, keys - queries, dense=True)
     elif call.q.is_cpu:
         yield from _groups_by_length(sequences)
@@ -123,7 +141,7 @@ def _groups(call: Call, sequences: Sequences) -> Iterator[_Group]:
         queries = queries if call.max_seqlen_q is None else min(queries, call.max_seqlen_q)
         keys = keys if call.max_seqlen_k is None else min(keys, call.max_seqlen_k)
         # Self-attention over packed tokens passes one tensor as both lengths.
-        aligned = call.cu_seqlens_q is call.cu_seqlens_k and all(tensor is None for tensor in indexed)
+        aligned = call.cu_seqlens_q is call.cu_seqlens_k and not _is_indexed(call)
         yield _Group(sequences, queries, keys, *((0, 0) if aligned else (-queries, keys)))
 
 
@@ -206,50 +224,77 @@ def _host_bounds(call: Call, position: int, keys: int) -> range:
     return range(begin, end)
 
 
-def _queries(call: Call, group: _Group, tokens: range) -> Tensor:
-    """A block's scaled fp32 queries as (batch, kv_heads, group * tokens, dim), with qv behind q."""
+def _queries(call: Call, group: _Group, tokens: range, dtype: torch.dtype) -> Tensor:
+    """A block's unscaled queries as (batch, kv_heads, group * tokens, dim), with qv behind q."""
     part = group.sequences
     token = _arange(tokens, call.q)
     index: tuple[slice | Tensor, ...] = (slice(None), slice(tokens.start, tokens.stop))
     if not group.dense:
         row = (part.q_start[:, None] + token).clamp(0, call.q.shape[-3] - 1)
         index = (row,) if call.q.dim() == 3 else (part.number[:, None], row)
-    q = _rotated(call, call.q[index], part.rotary_start[:, None] + token * call.rotates_each_query).float()
+    q = _rotated(call, call.q[index], part.rotary_start[:, None] + token * call.rotates_each_query).to(dtype)
     if call.qv is not None:
-        q = torch.cat([q, call.qv[index].float()], -1)
+        q = torch.cat([q, call.qv[index].to(dtype)], -1)
     if not group.dense:  # padding may hold NaN, which would reach the gradients
         q = torch.where(spread(token < part.q_len[:, None], q), q, 0)
-    q = (q * call.score_scale).transpose(1, 2).unflatten(1, (call.k.shape[-2], -1)).flatten(2, 3)
-    for descale in (call.q_descale, call.k_descale):
-        if descale is not None:
-            q = q * spread(descale[part.number], q)
-    return q
+    return q.transpose(1, 2).unflatten(1, (call.k.shape[-2], -1)).flatten(2, 3)
 
 
-def _keys_and_values(call: Call, group: _Group, keys: range, keep: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A block's fp32 keys and values as (batch, kv_heads, keys, dim), with values behind keys for qv."""
+def _keys_and_values(
+    call: Call, group: _Group, keys: range, keep: Tensor | None, dtype: torch.dtype, clean_keys: bool
+) -> tuple[Tensor, Tensor]:
+    """A block's keys and values as (batch, kv_heads, keys, dim), with values behind keys for qv."""
     if group.dense:
-        k, v = (cache[:, keys.start : keys.stop].float() for cache in (call.k, call.v))
+        k, v = (cache[:, keys.start : keys.stop].to(dtype) for cache in (call.k, call.v))
     else:
         part = group.sequences
         address = _address(call, part.row[:, None], part.k_start[:, None] + _arange(keys, call.q))
-        k, v = call.k[address].float(), call.v[address].float()
+        k, v = call.k[address].to(dtype), call.v[address].to(dtype)
     if keep is not None:  # unused slots may hold NaN, and a weight of zero would not remove it
         used = spread(keep.any(1), v)
-        k, v = torch.where(used, k, 0) if needing_gradients(call) else k, torch.where(used, v, 0)
+        k, v = torch.where(used, k, 0) if clean_keys else k, torch.where(used, v, 0)
     return (k if call.qv is None else torch.cat([k, v], -1)).transpose(1, 2), v.transpose(1, 2)
+
+
+def _sight(call: Call, group: _Group, tokens: range) -> tuple[Tensor, Tensor, Tensor, range, range]:
+    """Each query's position and `_key_bounds`; then the keys that any may see, and those that all see."""
+    part, token = group.sequences, _arange(tokens, call.q)
+    position = token + (part.k_len - part.q_len)[:, None]
+    begin, end = _key_bounds(call, position, part.k_len[:, None] * (token < part.q_len[:, None]))
+    earliest = _host_bounds(call, tokens.start + group.least_shift, group.keys)
+    latest = _host_bounds(call, tokens.stop - 1 + group.most_shift, group.keys)
+    shared = range(latest.start, earliest.stop) if group.dense else range(0)
+    return position, begin, end, range(earliest.start, latest.stop), shared
+
+
+def _marked(call: Call, part: Sequences, out: Tensor) -> Tensor:
+    """Off the CPU an out-of-range sequence could not raise; let it not pass for an answer."""
+    return out if call.q.is_cpu else torch.where(spread(part.valid, out), out, math.nan)
+
+
+def _attend_fused(call: Call, group: _Group, tokens: range) -> Tensor | None:
+    """`_attend`'s output from one masked SDPA. None if that has no kernel, or would gather too many keys."""
+    part, heads, kv_heads = group.sequences, call.q.shape[-2], call.k.shape[-2]
+    _, begin, end, keys, _ = _sight(call, group, tokens)
+    elements = len(part.number) * len(keys) * max(heads * len(tokens), 2 * kv_heads * call.q.shape[-1])
+    if not 0 < elements <= 8 * _score_budget(call) or not sdpa.takes_masks(call):
+        return None
+    key, dtype = _arange(keys, call.q), sdpa.working_dtype(call)
+    keep = (key >= begin[..., None]) & (key < end[..., None])
+    k, v = _keys_and_values(call, group, keys, keep, dtype, clean_keys=True)
+    out = sdpa.masked(_queries(call, group, tokens, dtype), k, v, keep, call.score_scale)
+    return _marked(call, part, out).transpose(1, 2)
 
 
 def _attend(call: Call, group: _Group, tokens: range) -> tuple[Tensor, Tensor]:
     """One block of queries: fp32 (batch, tokens, heads, dim) and (batch, tokens, heads)."""
     part = group.sequences
     shape = (len(part.number), call.q.shape[-2], len(tokens))
-    q = _queries(call, group, tokens)
-    token = _arange(tokens, q)
-    position = token + (part.k_len - part.q_len)[:, None]
-    begin, end = _key_bounds(call, position, part.k_len[:, None] * (token < part.q_len[:, None]))
-    earliest = _host_bounds(call, tokens.start + group.least_shift, group.keys)
-    latest = _host_bounds(call, tokens.stop - 1 + group.most_shift, group.keys)
+    q = _queries(call, group, tokens, torch.float32) * call.score_scale
+    for descale in (call.q_descale, call.k_descale):
+        if descale is not None:
+            q = q * spread(descale[part.number], q)
+    position, begin, end, seen, shared = _sight(call, group, tokens)
 
     # A sink is a first key with no value.
     sink = q.new_full((*shape, 1), -math.inf)
@@ -259,12 +304,12 @@ def _attend(call: Call, group: _Group, tokens: range) -> tuple[Tensor, Tensor]:
     total = torch.exp(sink - _finite(maximum))
     weighted = q.new_zeros((*shape, call.v.shape[-1]))
 
-    for first in range(earliest.start, latest.stop, _KEY_BLOCK):
-        keys = range(first, min(first + _KEY_BLOCK, latest.stop))
+    for first in seen[::_KEY_BLOCK]:
+        keys = range(first, min(first + _KEY_BLOCK, seen.stop))
         key = _arange(keys, q)
-        all_visible = group.dense and latest.start <= keys.start and keys.stop <= earliest.stop
+        all_visible = shared.start <= keys.start and keys.stop <= shared.stop
         keep = None if all_visible else (key >= begin[..., None]) & (key < end[..., None])
-        k, v = _keys_and_values(call, group, keys, keep)
+        k, v = _keys_and_values(call, group, keys, keep, torch.float32, bool(needing_gradients(call)))
 
         scores = (q @ k.mT).view(*shape, len(keys))
         if call.softcap > 0:
@@ -288,9 +333,7 @@ def _attend(call: Call, group: _Group, tokens: range) -> tuple[Tensor, Tensor]:
     if call.v_descale is not None:
         by_kv_head = out.unflatten(1, (call.k.shape[-2], -1))
         out = (by_kv_head * spread(call.v_descale[part.number], by_kv_head)).flatten(1, 2)
-    if not q.is_cpu:  # an out-of-range sequence could not raise; let it not pass for an answer
-        out = torch.where(spread(part.valid, out), out, math.nan)
-    return out.transpose(1, 2), lse.transpose(1, 2)
+    return _marked(call, part, out).transpose(1, 2), lse.transpose(1, 2)
 
 
 def _finite(maximum: Tensor) -> Tensor:
