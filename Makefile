@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 CSRC := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: setup demo test test-hosts sanitize lint bench
+.PHONY: setup demo test test-hosts test-gpu sanitize lint bench
 setup: $(VENV)/.offroad
 
 demo: setup
@@ -22,6 +22,9 @@ HOSTS := $(patsubst tests/hosts/requirements/%.txt,build/hosts/.%,$(wildcard tes
 
 test-hosts: setup $(addprefix build/upstream/.,flash conv fla triton) $(HOSTS)
 	$(PYTEST) tests/hosts $(ARGS)
+
+test-gpu: setup
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
 
 # Python is not built with the sanitizers, so their run times are preloaded. It frees little at exit.
 sanitize: setup

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import attention, conv1d, delta_rule, harness, redirect, roofline, speech, token2wav
+from benchmarks import attention, conv1d, delta_rule, gpu, harness, redirect, roofline, speech, token2wav
 from offroad.doctor import machine
 
 word = " ".join(sys.argv[1:])
@@ -19,6 +19,10 @@ with torch.inference_mode():
     for suite in (attention, conv1d, delta_rule):
         if cases := [case for case in suite.cases() if word in f"{suite.TITLE.lower()} {case.name}"]:
             harness.print_table(suite.TITLE, cases, suite.CONTENDERS)
+    if word == "gpu" and not torch.cuda.is_available():
+        sys.exit("There is no CUDA device to measure")
+    if word in "gpu" and torch.cuda.is_available():
+        gpu.print_table()
     if word in redirect.TITLE.lower():
         redirect.print_table()
 if word in "speech":

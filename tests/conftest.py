@@ -7,7 +7,7 @@ import offroad
 
 # These change the whole process, so test_devices.py and test_vocoders.py run each in its own.
 collect_ignore = ["npu", "vocoders"]
-collect_ignore += ["hosts"]  # `make test-hosts`
+collect_ignore += ["gpu", "hosts"]  # `make test-gpu` and `make test-hosts`
 
 
 def pytest_addoption(parser):

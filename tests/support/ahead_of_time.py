@@ -44,7 +44,14 @@ def main(name, *shapes):
             for kernel, programs, arguments in launches.plan(call, limit, False)[0] if case in wanted else ():
                 compiled = kernel.warmup(grid=(programs,), **arguments)
                 binary = compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
-                rows.append([shape, case, kernel.__name__, compiled.metadata.shared, len(binary)])
+                rows.append(
+                    {
+                        "call": f"{case} {dtype} {dim}",
+                        "kernel": kernel.__name__,
+                        "shared": compiled.metadata.shared,
+                        "bytes": len(binary),
+                    }
+                )
     print(json.dumps({"limit": limit, "kernels": rows}))
 
 

@@ -4,10 +4,13 @@ import json
 import sys
 from typing import Any
 
+from offroad.hooks.probe import store
 from offroad.hooks.reporting import table
 
 
 def main(as_json: bool, clear_probes: bool) -> int:
+    if clear_probes:
+        return _clear_probes(as_json)
     try:
         from offroad.doctor.findings import examine
     except (ImportError, ValueError) as error:  # no torch, or a bad OFFROAD_ISA
@@ -16,6 +19,16 @@ def main(as_json: bool, clear_probes: bool) -> int:
     findings = examine()
     print(json.dumps(findings, indent=2) if as_json else "\n".join(_lines(findings)))
     return 0 if findings["ok"] else 1
+
+
+def _clear_probes(as_json: bool) -> int:
+    try:
+        count = store.clear()
+    except OSError as error:
+        print(f"offroad: cannot clear {store.folder()}: {error.strerror}", file=sys.stderr)
+        return 1
+    print(json.dumps({"cleared": count}) if as_json else f"Verdicts cleared from {store.folder()}: {count}")
+    return 0
 
 
 def _lines(findings: dict[str, Any]) -> list[str]:
@@ -30,6 +43,12 @@ def _lines(findings: dict[str, Any]) -> list[str]:
         f"Native kernels: {kernels}",
         *("", "Devices", *table(findings["devices"])),
         *("", "Vendor packages", *table(findings["packages"])),
+        *("", "Probed kernels (`offroad doctor --clear-probes` forgets these)"),
+        *(
+            table(findings["probes"])
+            if findings["probes"]
+            else ["  none yet: each is tried on its first call"]
+        ),
         *("", "Back ends chosen", *table(findings["backends"])),
         *("", "Self-checks against the float64 reference", *table(findings["checks"])),
         "",

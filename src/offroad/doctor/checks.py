@@ -25,6 +25,14 @@ def choices(device: str) -> Iterator[dict[str, str]]:
         op, cases, _ = parts(name)
         declined = op.why_not_native(copied(cases.sample(0, torch.float32), device))
         backend, why = ("portable", declined) if declined else ("native", "the fastest on the CPU")
+        if declined and op.triton is not None and device != "cpu":
+            typical = import_module(f"{op.triton.__name__}.selfcheck").calls(torch.float16, 128, 128)
+            declined = op.triton.declines(copied(typical["paged decode"], device))
+            backend, why = (
+                ("portable", f"not Triton: {declined}")
+                if declined
+                else ("triton", "it passed its self-check")
+            )
         yield {"op": name, "device": device, "backend": backend, "why": why}
 
 

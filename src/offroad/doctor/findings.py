@@ -25,4 +25,5 @@ def examine() -> dict[str, Any]:
         "packages": packages.states(),
         "backends": [row for device in types for row in checks.choices(device)],
         "checks": results,
+        "probes": packages.verdicts(),  # last, since choosing a back end may add one
     }

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from offroad.hooks import finder, loaders
-from offroad.hooks.catalog import DISTRIBUTIONS
+from offroad.hooks import finder, loaders, versions
 from offroad.hooks.ledger import Drift, Patch
 
 Function = Callable[..., Any]
@@ -17,11 +16,15 @@ _OURS = ("flash_attention_2", "flash_attention_3")
 _KERNELS_WE_MATCH = {"kernels-community/vllm-flash-attn3", "flash_attention_4"}
 
 
+def _is_real(module: str) -> bool:
+    return not (loaders.is_stand_in(module) or loaders.is_absent(finder.real_spec(module)))
+
+
 def _flash_attn_is_at_least(least: str) -> bool:
     from packaging.version import Version  # transformers requires it
 
     if loaders.is_absent(finder.real_spec("flash_attn")):
-        version = DISTRIBUTIONS["flash-attn"][0]
+        version = versions.text("flash-attn")
     else:  # only importing tells whether the real one or ours will answer
         version = getattr(import_module("flash_attn"), "__version__", "0")
     return Version(version) >= Version(least)
@@ -48,7 +51,10 @@ def _has_fa2(kernels_fallback_ok: bool = False) -> bool:
 
 
 def _has_fa3(kernels_fallback_ok: bool = False) -> bool:
-    return True
+    """Left to choose, transformers takes the highest version, and a real one beats ours on its GPU."""
+    import torch
+
+    return _is_real("flash_attn_interface") or not (_is_real("flash_attn") and torch.cuda.is_available())
 
 
 def _with_our_gates(matrix: Any) -> Any:
@@ -75,7 +81,10 @@ def _without_device_check(fixed_version: int | None, original: Function) -> Func
         version = fixed_version or signature.bind(model, *args, **kwargs).arguments["flash_attn_version"]
         available = _has_fa2() if version == 2 else version == 3
         supported = model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)
-        return (available and supported and not torch.cuda.is_available()) or original(model, *args, **kwargs)
+        is_vendors = torch.cuda.is_available() and _is_real(
+            "flash_attn" if version == 2 else "flash_attn_interface"
+        )
+        return (available and supported and not is_vendors) or original(model, *args, **kwargs)
 
     return can_dispatch
 

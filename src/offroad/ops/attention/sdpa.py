@@ -9,8 +9,6 @@ from offroad.ops.attention.call import FP8, Call
 
 # torch can be asked which kernel it would run on these. Elsewhere it might build every score.
 _TELLS_ITS_CHOICE = ("cpu", "cuda", "xpu")
-# cuDNN builds a plan for each new length, which costs far more than a step of decoding.
-_FUSED = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE)
 
 
 def computes(call: Call) -> bool:
@@ -30,7 +28,7 @@ def _has_kernel(q: Tensor, k: Tensor, v: Tensor, **options: object) -> bool:
         choice = torch._fused_sdp_choice(q, k, v, **options)  # type: ignore[arg-type]
     except RuntimeError:  # the program has switched off the kernels that would do
         return False
-    return any(choice == int(kernel) for kernel in _FUSED)
+    return choice > int(SDPBackend.MATH)
 
 
 def whole(call: Call) -> Tensor | None:

@@ -295,7 +295,7 @@ def attend(
         total = tl.exp(maximum - _finite(maximum))
     weighted = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
     # Counted from 0: Triton 3.9 neither vectorises nor pipelines the loads of a loop from `first`.
-    for step in range(0, (tl.maximum(last - first, 0) + BLOCK_N - 1) // BLOCK_N):
+    for step in range((tl.maximum(last - first, 0) + BLOCK_N - 1) // BLOCK_N):
         key = first + step * BLOCK_N + tl.arange(0, BLOCK_N)
         held = key < last  # other slots may hold NaN, so they are never read
         outer, inner = _cache_index(table, table_strides, row, k_start + key, held, PAGE)

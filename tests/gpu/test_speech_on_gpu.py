@@ -1,0 +1,23 @@
+import warnings
+
+import torch
+from support import speech
+
+from offroad.speech.replay import Replayed
+
+
+def test_captured_decoding_gives_upstreams_codes(device, monkeypatch):
+    if device.type == "cpu":  # the interpreter would take minutes
+        monkeypatch.setattr("offroad._state.backend", "portable")
+        for name in ("CUDAGraph", "Stream"):  # the redirect answers a program, and not offroad itself
+            monkeypatch.setattr(torch.cuda, name, lambda make=getattr(torch.cuda, name): make())
+    case = speech.expected("lm_clone")
+    engine = speech.engine("float32", None, device)
+    replayed = engine.runner._replayed = engine.runner._replayed or Replayed(engine.runner.step)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*without CUDA graphs")
+        # The batch shrinks, and its last request is not in the first slot.
+        short, long = speech.finish(engine, speech.request(case, 3), speech.request(case, 7))
+    want = speech.frames(case.out0)
+    assert (short, long) == (want[:3], want[:7])
+    assert {size for size, _ in replayed._graphs} == {1, 2}

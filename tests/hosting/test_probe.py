@@ -1,0 +1,246 @@
+"""Real packages whose kernels fail in every way that one can, and one that works."""
+
+import json
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.processes import OFFROAD, UPSTREAM, hosted, run, write
+
+from offroad.doctor import recipes, trials
+from offroad.hooks import catalog, probe, vendor
+from offroad.hooks.probe import kernels, process, store
+
+PACKAGE = """
+import ctypes, os, sys, time, torch
+{on_import}
+calls = []
+
+def flash_attn_func(q, k, v, softmax_scale=None, causal=False, num_splits=1):
+    with open(os.environ["CALLERS"], "a") as file:
+        print(os.getpid(), file=file)
+    calls.append((q, softmax_scale, causal, num_splits))
+    out = torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal, scale=softmax_scale
+    ).transpose(1, 2)
+    {on_call}
+    return out
+"""
+
+PROGRAM = """
+import os, torch, offroad, flash_attn_interface as package
+q, k, v = torch.randn(3, 1, 5, 2, 16)
+want = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True)
+for _ in range(2):
+    torch.testing.assert_close(package.flash_attn_func(q, k, v, causal=True, num_splits=3), want.transpose(1, 2))
+ours = sum(row["count"] for row in offroad.report()["calls"])
+"""
+
+
+@pytest.fixture
+def machine(tmp_path):
+    callers = tmp_path / "callers"
+    callers.touch()
+    env = {"PYTHONPATH": tmp_path / "site", "XDG_CACHE_HOME": tmp_path / "cache", "CALLERS": callers}
+
+    def install(on_call="pass", on_import=""):
+        source = PACKAGE.format(on_call=on_call, on_import=on_import)
+        write(tmp_path / "site", {"flash_attn_interface.py": source})
+
+    def host(then, **variables):
+        return hosted(PROGRAM + textwrap.dedent(then), env=env | variables)
+
+    return SimpleNamespace(install=install, host=host, env=env, callers=lambda: callers.read_text().split())
+
+
+@pytest.mark.parametrize(
+    ("on_call", "why"),
+    [
+        (
+            "raise RuntimeError('no kernel image is\\navailable')",
+            "RuntimeError: no kernel image is available",
+        ),
+        (
+            "print('CUDA error: launch', file=sys.stderr); ctypes.CDLL(None).exit(1)",
+            "status 1): CUDA error: launch",
+        ),
+        ("os._exit(0)", "exit status 0"),
+        ("ctypes.string_at(0)", "Segmentation fault"),
+        ("time.sleep(1000)", "did not finish in 8 s"),
+        ("out = out * 1.01", "wrong numbers"),
+        ("out[-1, -1] = float('nan')", "wrong numbers"),
+    ],
+    ids=["raises", "exits", "exits quietly", "segfaults", "hangs", "is wrong", "gives NaN"],
+)
+def test_a_failing_kernel_is_replaced(machine, on_call, why):
+    machine.install(on_call)
+    limit = {"OFFROAD_PROBE_SECONDS": 8} if "sleep" in on_call else {}
+    [line] = machine.host("assert ours == 2 and not package.calls", **limit).stderr.splitlines()
+    assert line.startswith("offroad: flash_attn_interface (cpu, float32, head size 16)") and why in line
+    assert len(machine.callers()) == 1
+
+
+@pytest.mark.parametrize(
+    ("on_import", "why"),
+    [
+        ("raise ImportError('undefined symbol')", "undefined symbol"),
+        ("os.abort()", "Aborted"),
+        ("os._exit(1)", "status 1"),
+    ],
+    ids=["raises", "aborts", "exits"],
+)
+def test_a_failing_import_is_replaced(machine, on_import, why):
+    machine.install(on_import=on_import)
+    result = machine.host("assert ours == 2; print(offroad.report())")
+    [line] = result.stderr.splitlines()
+    assert why in result.stdout and why in line
+
+
+def test_a_working_kernel_is_called_and_its_verdict_is_shared(machine):
+    machine.install()
+    check = """
+        assert ours == 0 and len(package.calls) == 2
+        assert package.calls[0][0] is q and package.calls[0][1:] == (None, True, 3)
+        print(os.getpid())
+        """
+    with ThreadPoolExecutor(3) as pool:
+        ranks = list(pool.map(machine.host, [check] * 3))
+    assert [rank.stderr for rank in ranks] == [""] * 3
+    assert len(set(machine.callers()) - {rank.stdout.strip() for rank in ranks}) == 1
+
+    [row] = json.loads(run(OFFROAD, "doctor", "--json", env=machine.env).stdout)["probes"]
+    assert [row[name] for name in ("package", "dtype", "head_size", "installation", "verdict")] == [
+        "flash_attn_interface", "float32", "16", "this", "works",
+    ]  # fmt: skip
+    run(OFFROAD, "doctor", "--clear-probes", env=machine.env)
+    assert not list(machine.env["XDG_CACHE_HOME"].rglob("*.json"))
+
+
+def test_each_head_size_and_each_build_has_its_own_verdict(machine):
+    machine.install("assert q.shape[-1] == 16")
+    machine.host("""
+        assert ours == 0
+        compiled = torch.compile(package.flash_attn_func, backend="eager", dynamic=True)
+        assert compiled(*torch.randn(3, 1, 5, 2, 24)).shape[-1] == 24 and len(package.calls) == 2
+        """)
+    machine.install("out = -out")
+    machine.host("assert ours == 2")
+
+
+@pytest.fixture
+def probes(monkeypatch, tmp_path):
+    """The subjects that a child process would have been started for."""
+    started = []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(vendor, "_verdicts", {})
+    monkeypatch.setattr(
+        process, "run", lambda subject: (started.append(subject) or {"flash_attn_func": None}, True)
+    )
+    return started
+
+
+def test_nothing_is_probed_during_graph_capture(probes, monkeypatch):
+    routed = vendor._route("flash_attn", "flash_attn_func", lambda q: "ours", (), lambda q: "theirs")
+    answers = []
+    for capturing in (True, False, True):
+        monkeypatch.setattr(
+            torch.cpu, "is_current_stream_capturing", lambda now=capturing: now, raising=False
+        )
+        answers.append((routed(torch.ones(1, 1, 1, 8)), len(probes)))
+    assert answers == [("ours", 0), ("theirs", 1), ("theirs", 1)]
+    assert probe.kernel_faults("flash_attn", torch.device("cpu"), torch.float32, (8,)) == {
+        "flash_attn_func": None
+    }
+
+
+@pytest.mark.parametrize("junk", ["", "{", "[]", '{"key": {}, "faults": 3}'])
+def test_a_damaged_verdict_is_found_again(probes, junk):
+    subject = ("flash_attn", torch.device("cpu"), torch.float16, (64,))
+    probe.kernel_faults(*subject)
+    [path] = store.folder().glob("*.json")
+    path.write_text(junk)
+    assert list(store.records()) == []
+    assert probe.kernel_faults(*subject) == probe.kernel_faults(*subject) == {"flash_attn_func": None}
+    assert len(probes) == 2
+
+
+def test_without_a_cache_folder_the_verdict_still_comes(probes, tmp_path):
+    (tmp_path / "offroad").write_text("a file is in the way")
+    assert probe.kernel_faults("flash_attn", torch.device("cpu"), torch.float16, (64,)) == {
+        "flash_attn_func": None
+    }
+
+
+@pytest.mark.parametrize(
+    "events",
+    [[], [{"trial": "a", "seconds": 1}, {"trial": "a", "fault": "CUDA out of memory"}, {"done": True}]],
+    ids=["no device", "no memory"],
+)
+def test_a_fault_that_is_not_the_kernels_is_not_kept(events):
+    faults, is_lasting = process._verdict(events, "ended")
+    assert kernels.fault_of("a", faults)[1] and not is_lasting
+
+
+def test_a_kernel_without_a_trial_follows_its_kin():
+    faults = {"import": None, "flash_attn_func": None, "flash_attn_varlen_func": "raised"}
+    assert kernels.fault_of("_flash_attn_forward", faults) == (True, None)
+    assert kernels.fault_of("_flash_attn_varlen_backward", faults) == (True, "raised")
+    assert kernels.fault_of("l2norm", {"import": None}) == (False, None)
+
+
+def test_a_bad_time_limit_is_refused(monkeypatch):
+    monkeypatch.setenv("OFFROAD_PROBE_SECONDS", "soon")
+    with pytest.raises(ValueError, match="OFFROAD_PROBE_SECONDS"):
+        process.run({"package": "flash_attn"})
+
+
+@pytest.mark.parametrize("module", recipes.RECIPES)
+def test_every_recipe_is_a_valid_call(module, monkeypatch):
+    """Our own kernels pose as the vendor's, so each trial must pass."""
+    for name in trials.ops._CHECKED:  # which the trials change
+        op = trials.checks.parts(name)[0]
+        monkeypatch.setattr(op, "portable", op.portable)
+    monkeypatch.setattr("offroad._state.backend", None)
+    monkeypatch.setattr(kernels, "needs_triton", lambda _: False)
+    monkeypatch.setattr(trials, "RECIPES", {module: recipes.RECIPES[module]})
+
+    def native(function):
+        def call(*args, **kwargs):
+            with monkeypatch.context() as patch:
+                patch.setattr("offroad._state.backend", None)
+                return function(*args, **kwargs)
+
+        return call
+
+    shim = catalog.shim(module)
+    posing = SimpleNamespace(
+        **{name: native(getattr(shim, name)) for name in recipes.RECIPES[module] if hasattr(shim, name)}
+    )
+    monkeypatch.setattr(trials, "import_module", lambda _: posing)
+    package, cpu = module.partition(".")[0], torch.device("cpu")
+    faults = {
+        (name, dtype): step()
+        for dtype in (torch.float32, torch.bfloat16)
+        for sizes in ((), (32,))
+        for name, step, _ in trials.steps(package, cpu, dtype, sizes)
+    }
+    assert len(faults) == 2 * len(vars(posing)) > 0 and not any(faults.values()), faults
+
+
+def test_triton_is_checked_through_the_same_probe(tmp_path):
+
+    source = """
+        import torch
+        from offroad.hooks import probe
+        print(probe.kernel_faults(probe.TRITON, torch.device("cpu"), torch.float16, (16, 16)))
+        """
+    env = {"PYTHONPATH": UPSTREAM / "triton", "XDG_CACHE_HOME": tmp_path}
+    passed = run(sys.executable, "-c", textwrap.dedent(source), env=env | {"TRITON_INTERPRET": 1})
+    assert passed.stdout.strip() == str(dict.fromkeys(["paged decode", "cached decode", "packed prefill"]))
+    failed = run(
+        sys.executable, "-c", textwrap.dedent(source), env=env | {"XDG_CACHE_HOME": tmp_path / "other"}
+    )
+    assert "'paged decode': " in failed.stdout and "None" not in failed.stdout
