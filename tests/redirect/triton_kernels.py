@@ -144,6 +144,32 @@ def check_library_functions():
     assert_close(each(library, x, y), x.sort()[0] + y.softmax(0) + x.argmax() + y.cummax(0)[0] + x.flip(0))
 
 
+def check_the_programs_own_folds():
+    @triton.jit
+    def chain(a, b, c, d):
+        return a * c, b * c + d
+
+    @triton.jit
+    def branching(a, b):
+        if a > b:
+            return a
+        return b
+
+    @triton.jit
+    def folds(x, y):
+        x, y = x.reshape(2, 8), y.reshape(2, 8)
+        _, backward = tl.associative_scan((x, y), 1, chain, reverse=True)
+        _, last = tl.reduce((x, y), -1, chain, keep_dims=True)
+        return tl.ravel(backward + last + tl.reduce(x, 0, branching))
+
+    x, y = torch.randn(2, 2, 8)
+    backward, last = y.clone(), y[:, :1]
+    for t in range(1, 8):
+        backward[:, -t - 1] += backward[:, -t] * x[:, -t - 1]
+        last = last * x[:, t, None] + y[:, t, None]
+    assert_close(each(folds, x.flatten(), y.flatten()), (backward + last + x.amax(0)).flatten())
+
+
 @triton.jit
 def double(x, out, N: tl.constexpr):
     tl.store(out + tl.arange(0, N), tl.load(x + tl.arange(0, N)) * 2)

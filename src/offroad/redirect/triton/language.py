@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
 import triton.language as tl
@@ -73,6 +73,16 @@ def steps(bounds: tuple[Any, ...]) -> Iterator[Any]:
     return (semantic.scalar_constant(index, dtype) for index in unrolled(bounds))
 
 
+class NotScalar(ValueError):
+    pass
+
+
+def condition(value: Any) -> Any:
+    if isinstance(value, tl.tensor) and value.handle.data.size != 1:
+        raise NotScalar("a block of several values is neither true nor false")
+    return value
+
+
 def negation(value: Any) -> Any:
     return value == 0 if isinstance(value, tl.tensor) else not value
 
@@ -91,20 +101,3 @@ def _logical(decisive: bool, combine: Callable[[Any, Any], Any], *operands: Call
 
 both = functools.partial(_logical, False, operator.and_)
 either = functools.partial(_logical, True, operator.or_)
-
-
-def fold(original: Any, input: Any, axis: Any, combine_fn: Any, *args: Any, **kwargs: Any) -> Any:
-    """A reduction or a scan. Triton's own go straight to numpy, which would add up bf16's bits."""
-    is_several = not isinstance(input, tl.tensor)
-    given = tuple(input) if is_several else (input,)
-    axis, combine_fn = plain(axis), plain(combine_fn)
-    if axis is not None and axis < 0:
-        axis += len(given[0].shape)
-    wide = given
-    if combine_fn.fn.__module__ == tl.standard.__name__:
-        wide = tuple(x.to(tl.float32) if x.dtype.is_bf16() else x for x in given)
-    else:
-        combine_fn = SimpleNamespace(fn=translated(combine_fn.fn))
-    results = original(wide, axis, combine_fn, *map(plain, args), **kwargs)
-    narrow = tuple(y.to(x.dtype) if x.dtype.is_bf16() else y for x, y in zip(given, results, strict=True))
-    return narrow if is_several else narrow[0]

@@ -18,7 +18,7 @@ from triton.runtime import JITFunction, interpreter
 
 from offroad.hooks import ledger
 from offroad.redirect import capture
-from offroad.redirect.triton import language
+from offroad.redirect.triton import folds, language
 from offroad.redirect.triton.builder import builder, semantic
 
 _lock = threading.RLock()  # the interpreter works by changing triton.language
@@ -108,8 +108,8 @@ def _interpreting() -> Iterator[None]:
             stack.callback(scope.restore)
         for kernel_class in (JITFunction, interpreter.InterpretedFunction):
             swap(kernel_class, "__call__", lambda self, *a, **k: language.callee(self)(*a, **k))
-        for name in ("reduce", "associative_scan"):
-            folding = functools.partial(language.fold, getattr(tl.core, name))
+        for name, ours in (("reduce", folds.reduce), ("associative_scan", folds.scan)):
+            folding = functools.partial(ours, getattr(tl.core, name))
             swap(tl, name, folding)
             swap(tl.core, name, folding)
             swap(tl.tensor, name, _method(folding))

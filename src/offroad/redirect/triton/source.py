@@ -86,6 +86,13 @@ class _Rewriter(ast.NodeTransformer):
         node.iter = _call(kind, node.iter)
         return node
 
+    def _branch(self, node: ast.If | ast.IfExp | ast.While) -> ast.AST:
+        self.generic_visit(node)
+        node.test = _call("condition", node.test)
+        return node
+
+    visit_If = visit_IfExp = visit_While = _branch
+
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
         return _call("both" if isinstance(node.op, ast.And) else "either", *map(_later, node.values))
