@@ -58,8 +58,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
 
     doctor = commands.add_parser(
-        "doctor", help="show what works on this machine, and why", allow_abbrev=False
+        "doctor", help="show what works on this machine, or what blocks a project", allow_abbrev=False
     )
+    doctor.add_argument("path", nargs="?", metavar="PATH", help="a project's folder or file to read instead")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     doctor.add_argument(
         "--clear-probes",
@@ -79,6 +80,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.add_arguments(subparser)
             return command.main(parser.parse_args(own))
     options = parser.parse_args(own)
+    if options.command == "doctor" and options.path is not None:
+        if options.clear_probes:
+            doctor.error("--clear-probes is about this machine, and takes no PATH")
+        return import_module("offroad.cli.scan").main(options.path, options.json)
     if options.command == "doctor":
         from offroad.cli import doctor as doctor_command
 

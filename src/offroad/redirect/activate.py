@@ -1,5 +1,6 @@
 """Patches torch once it has loaded, unless CUDA itself is to be used."""
 
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -20,7 +21,7 @@ from offroad.redirect import (
     target,
     tensors,
 )
-from offroad.redirect.swaps import Swaps
+from offroad.redirect.swaps import Rehearsal, Swaps
 from offroad.redirect.triton import entries
 
 _GROUPS = (tensors, factories, autocast, loading, queries, streams, graphs, distributed, custom_ops)
@@ -56,6 +57,22 @@ def patch_triton(late: bool) -> None:
     is_loaded = hasattr(sys.modules.get("triton"), "JITFunction")  # not a placeholder, such as vLLM's
     if target.enabled and is_loaded and "redirect.triton" not in ledger.entries:
         _row("triton", entries.REASON, entries.patch, late)
+
+
+@functools.cache
+def replaced() -> dict[tuple[int, str], str]:
+    """Each attribute that the redirect replaces, as (id of its owner, name), with its group's name."""
+    found: dict[tuple[int, str], str] = {}
+    waiting = list(target.on_claim)
+    for group in _GROUPS:
+        rehearsal = Rehearsal()
+        group.patch(rehearsal)
+        rehearsal.undo()
+        found |= {
+            (id(owner), name): group.__name__.rpartition(".")[2] for owner, name, _ in rehearsal.targets
+        }
+    target.on_claim[:] = waiting
+    return found
 
 
 def _row(name: str, reason: str, patch: Callable[[Swaps], None], late: bool) -> None:

@@ -13,19 +13,24 @@ from offroad.redirect import callers, sources, syntax
 
 @functools.cache
 def _handlers(filename: str) -> list[tuple[range, set[str]]]:
-    """The lines of each `try` body, and the exceptions from which its handlers carry on."""
     try:
         tree = ast.parse(
             sources.command() if filename == "<string>" else "".join(linecache.getlines(filename))
         )
     except (SyntaxError, ValueError):  # the file has changed since it was loaded
         return []
+    return handlers(tree, reports_count=False)
+
+
+def handlers(tree: ast.AST, reports_count: bool = True) -> list[tuple[range, set[str]]]:
+    """The lines of each `try` body, and the exceptions from which its handlers carry on."""
     found = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Try):
             caught = set()
             for handler in node.handlers:
-                if not (syntax.raised_by(handler.body) or all(map(syntax.is_report, handler.body))):
+                only_reports = all(map(syntax.is_report, handler.body))
+                if not syntax.raised_by(handler.body) and (reports_count or not only_reports):
                     kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
                     caught |= {syntax.last_name(kind) or "BaseException" for kind in kinds}
             if caught:

@@ -36,6 +36,11 @@ def compiled(source: bytes, filename: str) -> CodeType | None:
     return code
 
 
+def gate_lines(tree: ast.Module) -> set[int]:
+    """The lines that would be rewritten. The tree is changed."""
+    return _Rewriter(tree).run()
+
+
 def _calls(node: ast.AST, function: str) -> bool:
     return isinstance(node, ast.Call) and f".{ast.unparse(node.func)}".endswith(f".{function}")
 
@@ -58,7 +63,7 @@ def _is_device(node: ast.expr) -> bool:
 class _Rewriter:
     def __init__(self, tree: ast.Module) -> None:
         self.nodes = list(ast.walk(tree))
-        self.changed = False
+        self.changed: set[int] = set()
         self.error = ""  # what the gate in hand raises
         bound = Counter(
             node.arg if isinstance(node, ast.arg) else node.id
@@ -74,7 +79,7 @@ class _Rewriter:
             if isinstance(name, ast.Name) and bound[name.id] == 1
         }
 
-    def run(self) -> bool:
+    def run(self) -> set[int]:
         for node in self.nodes:
             for field in ("body", "orelse", "finalbody"):
                 if isinstance(block := getattr(node, field, None), list):
@@ -106,7 +111,7 @@ class _Rewriter:
             node.test = self.condition(node.test, passes_on)
 
     def ask(self, question: str, subject: ast.expr, *more: Any, error: str = "") -> ast.expr:
-        self.changed = True
+        self.changed.add(subject.lineno)
         # A built-in adds no name to the program's module, and Dynamo can trace into it.
         function = ast.Name(f"_offroad_gates_{question}", ast.Load())
         setattr(builtins, function.id, getattr(gates, question))

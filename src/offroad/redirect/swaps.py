@@ -64,6 +64,17 @@ class Swaps:
         self.rebind(forward=False)
 
 
+class Rehearsal(Swaps):
+    """Notes what would be replaced, and replaces nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.targets: list[tuple[object, str, object]] = []
+
+    def set(self, owner: Any, name: str, new: Any) -> None:
+        self.targets.append((owner, name, new))  # torch's tables know `new` by its id until `undo`
+
+
 def _hide_from_dynamo(function: Any) -> None:
     """After a graph break, Dynamo would compile a wrapper as though it were the program's function."""
     frames: Any = torch._C._dynamo.eval_frame

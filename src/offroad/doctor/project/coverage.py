@@ -1,0 +1,97 @@
+"""Whether offroad covers a dotted name. The shims and the redirect are asked; there is no list of them."""
+
+import functools
+import inspect
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from offroad.doctor.project.finding import COVERED, NOT_COVERED, SLOW
+from offroad.hooks import catalog
+from offroad.redirect import activate
+
+Verdict = tuple[str, str]
+
+CUDA_ONLY = re.compile(
+    r"apex|transformer_engine\w*|flashinfer|cupyx?|pycuda|tensorrt\w*|deep_gemm|flash_mla|cutlass|tilelang|pynvml"
+    r"|natten|tinycudann|nvdiffrast|dropout_layer_norm|fused_dense_lib|xentropy_cuda_lib|\w+_cuda"
+)
+# These work without CUDA, so the redirect leaves them alone.
+_HARMLESS = re.compile(
+    r"torch\.cuda(\.(is_available|is_initialized|OutOfMemoryError|seed|seed_all|get_arch_list|nvtx|memory"
+    r"|amp|amp\.GradScaler|amp\.grad_scaler.*))?"
+)
+_AUTOCAST = re.compile(r"torch\.cuda\.amp\.(autocast_mode\.)?(autocast|custom_fwd|custom_bwd)")
+
+
+def of_name(name: str) -> Verdict | None:
+    """None if the name has nothing to do with CUDA."""
+    package = name.partition(".")[0]
+    if package in catalog.STAND_INS:
+        return _of_stand_in(name)
+    if name == "triton":
+        return SLOW, "the program's own kernels run in Triton's interpreter; Triton must be installed"
+    if CUDA_ONLY.fullmatch(package):
+        return NOT_COVERED, "it needs CUDA, and offroad has no stand-in"
+    if name.endswith("cpp_extension.CUDAExtension"):
+        return NOT_COVERED, "it builds a CUDA extension"
+    if name.startswith("triton.") and "inline_asm" in name:
+        return NOT_COVERED, "Triton's interpreter cannot run inline assembly"
+    if name == "torch.compile":
+        return COVERED, "it compiles for the device"
+    if _AUTOCAST.fullmatch(name):
+        return redirected("autocast")
+    if name.startswith("torch.cuda.") and not _HARMLESS.fullmatch(name):
+        return _of_torch(name)
+    return None
+
+
+def redirected(group: str) -> Verdict:
+    return COVERED, f"redirected ({group.replace('_', ' ')})"
+
+
+def _of_stand_in(name: str) -> Verdict:
+    if catalog.shim_file(name) is not None or _resolved(name) is not None:
+        return COVERED, "offroad stands in"
+    owner, _, last = name.rpartition(".")
+    if last in ("__file__", "__path__", "__name__", "__spec__") or _resolved(owner) is not None:
+        return _of_stand_in(owner)  # an attribute of something that we have
+    if name.startswith("fla."):
+        return NOT_COVERED, "offroad lacks it; with Triton, the real package's kernels are interpreted"
+    return NOT_COVERED, "offroad's stand-in lacks it"
+
+
+def _resolved(name: str) -> Any:
+    try:
+        return catalog.resolve(name)
+    except LookupError:
+        return None
+
+
+def unknown_keywords(name: str, keywords: Iterable[str]) -> list[str]:
+    if name.partition(".")[0] not in catalog.STAND_INS:
+        return []
+    try:
+        parameters = inspect.signature(_resolved(name)).parameters
+    except (TypeError, ValueError):
+        return []
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return []
+    return [keyword for keyword in keywords if keyword not in parameters]
+
+
+@functools.cache
+def _of_torch(name: str) -> Verdict:
+    replaced = activate.replaced()
+    found: Any = torch
+    for attribute in name.split(".")[1:]:
+        owner, found = found, getattr(found, attribute, None)
+        if group := replaced.get((id(owner), attribute)):
+            return redirected(group)
+        if isinstance(found, type):  # a class stays where it is, and its methods are replaced
+            for (patched, _), group in replaced.items():
+                if patched == id(found):
+                    return redirected(group)
+    return NOT_COVERED, "the redirect has no answer for it"

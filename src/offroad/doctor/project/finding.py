@@ -1,0 +1,14 @@
+"""One line of a project that needs CUDA."""
+
+from typing import NamedTuple
+
+# OPTIONAL is not covered either, but the project has a way without it.
+NOT_COVERED, OPTIONAL, SLOW, COVERED = "not covered", "optional", "slow", "covered"
+
+
+class Finding(NamedTuple):
+    line: int
+    status: str
+    what: str
+    detail: str
+    pin: str = ""  # the value for `--as` that this line calls for

@@ -1,0 +1,193 @@
+"""The lines of a Python file or a notebook that need CUDA."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from offroad.doctor.project import coverage, files
+from offroad.doctor.project.finding import COVERED, NOT_COVERED, OPTIONAL, SLOW, Finding
+from offroad.hooks import catalog
+from offroad.redirect import fallbacks, rewrite, syntax
+
+_WORDS = ("cuda", "CUDA", "triton", "nccl", "pin_memory", "torch.compile", "torch.device", "flash_attention_")
+_MAY_MATTER = re.compile(
+    rf"{'|'.join(map(re.escape, _WORDS))}|\b({'|'.join(catalog.STAND_INS)})\b"
+    rf"|(import|from|,) +({coverage.CUDA_ONLY.pattern})\b"
+)
+_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+# A call that is given "cuda": the part of the redirect that deals with it.
+_GROUPS = {
+    **dict.fromkeys(("autocast", "custom_fwd", "custom_bwd"), "autocast"),
+    **dict.fromkeys(("custom_op", "impl", "register_kernel", "Library"), "custom_ops"),
+    **dict.fromkeys(("load", "load_file", "safe_open"), "loading"),
+    "to": "tensors",
+    "init_device_mesh": "distributed",
+}
+
+
+def may_matter(file: Path, text: str) -> bool:
+    return bool(_patched_as(file) or _MAY_MATTER.search(text))
+
+
+def _patched_as(file: Path) -> str | None:
+    dotted = ".".join(file.absolute().with_suffix("").parts)
+    return next((module for module in catalog.PATCHED if dotted.endswith(f".{module}")), None)
+
+
+def examine(file: Path, text: str, skipped: list[dict[str, str]]) -> list[Finding]:
+    tree = ast.Module([], [])
+    for offset, part in files.parts(text):
+        if file.suffix == ".ipynb":
+            part = re.sub(r"(?m)^([ \t]*)[!%].*", r"\1pass", part)
+        try:
+            tree.body += ast.increment_lineno(_parse(part), offset).body
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            skipped.append(
+                {"file": str(file), "reason": f"read line by line, since it does not parse: {error}"}
+            )
+            tree.body += _line_by_line(part, offset)
+    found = list(_Reader(tree).findings())
+    if module := _patched_as(file):
+        found.append(Finding(1, COVERED, module, "offroad patches this module as it loads"))
+    with suppress(RecursionError):
+        for line in rewrite.gate_lines(tree):
+            if file.suffix == ".ipynb":
+                found.append(Finding(line, NOT_COVERED, "a check for CUDA", "in a notebook's cell it fails"))
+            else:
+                found.append(Finding(line, COVERED, "a check for CUDA", "it passes on the device"))
+    return found
+
+
+def _parse(text: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+
+
+def _line_by_line(text: str, offset: int) -> Iterator[ast.stmt]:
+    for index, line in enumerate(map(str.strip, text.split("\n")), offset):
+        if line.startswith(("import ", "from ")) or _MAY_MATTER.search(line):
+            whole = f"{line} pass" if line.endswith(":") else line.removeprefix("@").removesuffix(" import (")
+            with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+                whole = whole.replace("from", "import", 1) if line.endswith(" import (") else whole
+                yield from ast.increment_lineno(_parse(whole), index).body
+
+
+def _text(node: ast.AST) -> str:
+    """A string's value, or how an f-string starts."""
+    first = node.values[0] if isinstance(node, ast.JoinedStr) and node.values else node
+    return first.value if isinstance(first, ast.Constant) and isinstance(first.value, str) else ""
+
+
+class _Reader:
+    def __init__(self, tree: ast.Module) -> None:
+        self.nodes = list(ast.walk(tree))
+        self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
+        self.guarded = [lines for lines, caught in fallbacks.handlers(tree) if caught & _IMPORT_ERRORS]
+        self.names: dict[str, str] = {}  # a local name: what was imported as it
+        self.imports = [(alias, name) for node in self.nodes for alias, name in self.bind(node)]
+
+    def bind(self, node: ast.AST) -> Iterator[tuple[ast.alias, str]]:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                package = alias.name.partition(".")[0]
+                self.names[alias.asname or package] = alias.name if alias.asname else package
+                yield alias, alias.name
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            for alias in node.names:
+                name = self.names[alias.asname or alias.name] = f"{node.module}.{alias.name}".removesuffix(
+                    ".*"
+                )
+                yield alias, name
+
+    def dotted(self, node: ast.AST) -> str:
+        path = []
+        while isinstance(node, ast.Attribute):
+            path.append(node.attr)
+            node = node.value
+        head = self.names.get(node.id) if isinstance(node, ast.Name) else None
+        return ".".join((head, *reversed(path))) if head else ""
+
+    def findings(self) -> Iterator[Finding]:
+        lacking = []
+        for alias, name in self.imports:
+            is_triton = name.partition(".")[0] == "triton" and "inline_asm" not in name
+            if verdict := coverage.of_name("triton" if is_triton else name):
+                status, detail = verdict
+                if status == NOT_COVERED:
+                    lacking.append(f"{name}.")
+                    if any(alias.lineno in lines for lines in self.guarded):
+                        status, detail = OPTIONAL, f"{detail}; the import is inside a `try`"
+                yield Finding(alias.lineno, status, name, detail)
+        for node in self.nodes:
+            if isinstance(node, ast.Attribute) and not isinstance(self.parents[node], ast.Attribute):
+                name = self.dotted(node)
+                if not name.startswith(tuple(lacking)) and (verdict := coverage.of_name(name)):
+                    yield Finding(node.lineno, verdict[0], name, verdict[1])
+            elif isinstance(node, ast.Call):
+                yield from self.call(node)
+            elif isinstance(node, ast.FunctionDef):
+                decorators = (
+                    each.func if isinstance(each, ast.Call) else each for each in node.decorator_list
+                )
+                if "triton.jit" in map(self.dotted, decorators):
+                    yield Finding(
+                        node.lineno, SLOW, f"Triton kernel {node.name}", "it runs in Triton's interpreter"
+                    )
+            elif isinstance(node, ast.Constant | ast.JoinedStr):
+                yield from self.string(node)
+
+    def call(self, node: ast.Call) -> Iterator[Finding]:
+        name, method = self.dotted(node.func), syntax.last_name(node)
+        keywords = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
+        if isinstance(node.func, ast.Attribute) and method in ("cuda", "pin_memory"):
+            yield _redirected(node.func.end_lineno or node.lineno, f".{method}()", "tensors")
+        if (pin := keywords.get("pin_memory")) and getattr(pin, "value", True) is not False:
+            yield _redirected(pin.lineno, "pin_memory", "tensors")
+        for keyword in coverage.unknown_keywords(name, keywords):
+            yield Finding(
+                node.lineno, NOT_COVERED, f"{name}({keyword}=...)", "offroad's has no such argument"
+            )
+        if name.startswith("torch.utils.cpp_extension.load") and (
+            "cuda_sources" in keywords or any(_text(each).endswith(".cu") for each in ast.walk(node))
+        ):
+            yield Finding(node.lineno, NOT_COVERED, name, "it builds a CUDA extension")
+        match self.parents[node]:
+            case ast.Assign(targets=[ast.Tuple(elts=[_, _, _, _] as names)]) if (
+                name == "flash_attn.bert_padding.unpad_input" and ast.Starred not in map(type, names)
+            ):
+                detail = "it expects the four values of a version before 2.7"
+                yield Finding(node.lineno, COVERED, name, detail, "flash-attn==2.6.3")
+
+    def string(self, node: ast.Constant | ast.JoinedStr) -> Iterator[Finding]:
+        text, parent = _text(node), self.parents[node]
+        while isinstance(parent, ast.keyword | ast.Tuple | ast.List):
+            parent = self.parents[parent]
+        if not text or isinstance(parent, ast.JoinedStr):
+            return
+        method = syntax.last_name(parent) if isinstance(parent, ast.Call) else ""
+        if isinstance(parent, ast.Call) and any(keyword.arg == "device_types" for keyword in parent.keywords):
+            method = "custom_op"  # under whatever name
+        if text == "nccl":
+            yield _redirected(node.lineno, '"nccl"', "distributed")
+        elif re.fullmatch(r"flash_attention_[23]", text):
+            yield Finding(node.lineno, COVERED, f'"{text}"', "transformers gets offroad's attention")
+        elif text in catalog.STAND_INS and isinstance(parent, ast.Call) and node in parent.args:
+            yield Finding(node.lineno, COVERED, f'{method}("{text}")', "it finds offroad's stand-in")
+        elif text == "CUDA" and _GROUPS.get(method) == "custom_ops":
+            yield _redirected(node.lineno, f'{method}("CUDA")', "custom_ops")
+        elif (
+            re.fullmatch(r"cuda(:\d*)?", text)
+            and not isinstance(parent, ast.Compare)
+            and method != "startswith"
+        ):
+            what = f'{method}("{text}")' if method else f'"{text}"'
+            yield _redirected(node.lineno, what, _GROUPS.get(method, "factories"))
+
+
+def _redirected(line: int, what: str, group: str) -> Finding:
+    status, detail = coverage.redirected(group)
+    return Finding(line, status, what, detail)

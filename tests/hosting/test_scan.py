@@ -1,0 +1,154 @@
+"""`offroad doctor PATH` on projects made here. tests/hosts/test_doctor.py has the real ones."""
+
+import json
+import os
+import shlex
+
+import pytest
+from support.processes import OFFROAD, run, write
+
+from offroad.cli import main
+from offroad.doctor.project import files, scan
+
+
+def seen(path):
+    return {(row["file"], row["line"], row["status"], row["what"]) for row in scan(path)["findings"]}
+
+
+# Each line ends in the status that it should get.
+PROGRAM = """\
+import torch, torch.nn as nn
+import flash_attn as fa  # covered
+from flash_attn.bert_padding import (
+    pad_input,  # covered
+    nothing,  # not covered
+)
+from torch.cuda import amp, list_gpu_processes  # not covered
+from apex.normalization import FusedLayerNorm  # not covered
+try:
+    import transformer_engine.pytorch as te  # optional
+except ImportError:
+    print("no Transformer Engine")
+import triton  # slow
+from . import flash_attn
+"x.cuda() in a string"  # and torch.cuda.synchronize() in a comment
+device = torch.device(f"cuda:{0}")  # covered
+if device.type == "cuda" and torch.cuda.is_available(): pass
+assert torch.zeros(1).is_cuda  # covered
+fa.flash_attn_func(1, 2, 3, causal=True)  # covered
+fa.flash_attn_func(1, 2, 3, warp=9)  # not covered
+fa.cute.flash_attn_func  # not covered
+te.Linear(1, 1)
+nn.Linear(1, 1).cuda()  # covered
+torch.zeros(1, pin_memory=False)
+torch.cuda.Stream().wait_stream  # covered
+torch.cuda.memory._dump_snapshot()  # not covered
+with amp.autocast(): pass  # covered
+torch.distributed.init_process_group("nccl")  # covered
+@triton.jit
+def kernel(): pass  # slow
+open("ran", "w")
+"""
+
+
+def test_each_line_gets_its_status_and_nothing_runs(tmp_path):
+    write(tmp_path, {"main.py": PROGRAM, "flash_attn.py": "open('ran', 'w')", "torch.py": "open('ran', 'w')"})
+    result = json.loads(run(OFFROAD, "doctor", ".", "--json", cwd=tmp_path).stdout)
+    order = ["covered", "slow", "optional", "not covered"]
+    worst = {
+        row["line"]: row["status"]
+        for row in sorted(result["findings"], key=lambda row: order.index(row["status"]))
+    }
+    ends = {number: line.rpartition("  # ")[2] for number, line in enumerate(PROGRAM.splitlines(), 1)}
+    assert worst == {number: status for number, status in ends.items() if status in order}
+    assert not result["ok"] and result["commands"] == ["offroad run --report main.py"]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_requirements_wherever_they_are(tmp_path):
+    cells = [
+        {"cell_type": "markdown", "source": ["pip install apex"]},
+        {"cell_type": "code", "source": ["%pip install -q xformers\n", "x = y.cuda()\n", "assert x.is_cuda"]},
+    ]
+    project = {
+        "requirements.txt": "numpy\n# apex\nflash_attn==2.5.8 ; os_name == 'posix'\ntorch==2.1.0+cu118\ntorch>=2.1\n",
+        "requirements/gpu.txt": "-e git+https://localhost/state-spaces/mamba@v2.2.2#egg=mamba_ssm\ncupy-cuda12x\n",
+        "pyproject.toml": '[project]\nname = "triton"\ndependencies = ["rich", "causal-conv1d>=1.4"]\ntriton = "^3"',
+        "setup.py": "setup(install_requires=[\n'sageattention',\n])",
+        "environment.yml": "dependencies:\n  - pip:\n    - flash-attn\n",
+        "Dockerfile": "RUN echo apex && pip install numpy \\\n  fla-core\n",
+        "demo.ipynb": json.dumps({"cells": cells}),
+        "csrc/a.cu": "",
+        "csrc/b.cu": "",
+    }
+    assert seen(write(tmp_path, project)) == {
+        ("requirements.txt", 3, "covered", "requirement flash-attn==2.5.8"),
+        ("requirements.txt", 4, "not covered", "requirement torch==2.1.0"),
+        ("requirements/gpu.txt", 1, "covered", "requirement mamba-ssm==2.2.2"),
+        ("requirements/gpu.txt", 2, "not covered", "requirement cupy-cuda12x"),
+        ("pyproject.toml", 3, "covered", "requirement causal-conv1d"),
+        ("pyproject.toml", 4, "slow", "requirement triton"),
+        ("setup.py", 2, "covered", "requirement sageattention"),
+        ("environment.yml", 3, "covered", "requirement flash-attn"),
+        ("Dockerfile", 2, "covered", "requirement fla-core"),
+        ("demo.ipynb", 1, "covered", "requirement xformers"),
+        ("demo.ipynb", 2, "covered", ".cuda()"),
+        ("demo.ipynb", 3, "not covered", "a check for CUDA"),
+        ("csrc/a.cu", 1, "not covered", "CUDA source, and 1 more beside it"),
+    }
+    assert {row.get("cell") for row in scan(tmp_path / "demo.ipynb")["findings"]} == {2}
+
+
+def test_the_commands_are_quoted_and_name_the_version_that_the_code_expects(tmp_path):
+    source = "from flash_attn.bert_padding import unpad_input\na, b, c, d = unpad_input(x, mask)"
+    root = write(
+        tmp_path / "a b; c", {"infer.py": source, "requirements.txt": "flash-attn", "tools/x.py": ""}
+    )
+    assert list(map(shlex.split, scan(root)["commands"])) == [
+        ["offroad", "pip", "install", "-r", str(root / "requirements.txt")],
+        ["offroad", "run", "--report", "--as", "flash-attn==2.6.3", str(root / "infer.py")],
+    ]
+
+
+def test_awkward_files(tmp_path, capsys):
+    line = "import flash_attn\n"
+    readable = {
+        "latin.py": f"# coding: latin-1 \xe9\n{line}".encode("latin-1"),
+        "undeclared.py": f"# \xe9\n{line}".encode("latin-1"),
+        "unknown.py": f"# coding: klingon\n{line}".encode(),
+        "bom.py": f"\r\n{line}".encode("utf-8-sig"),
+        "mac.py": f"pass\r{line}".encode(),
+        "python2.py": f"print 'x'\n{line}".encode(),
+        "nul.py": f"\0\n{line}".encode(),
+        "deep.py": f"x = {'-' * 20000}1\n{line}".encode(),
+        "odd \x1b[2J\udcff.py": f"\n{line}".encode(),
+        "requirements.txt": "numpy\r\nflash-attn\r\n".encode("utf-16"),
+    }
+    for name, data in (readable | {"huge.py": b"#" * (5 << 20), "bad.ipynb": b"[1"}).items():
+        (tmp_path / name).write_bytes(data)
+    write(
+        tmp_path, {"env/pyvenv.cfg": "", "env/a.py": line, ".git/a.py": line, "lib/site-packages/a.py": line}
+    )
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "self.py").symlink_to("self.py")
+    os.mkfifo(tmp_path / "pipe.py")
+
+    assert {row[:2] for row in seen(tmp_path)} == {(name, 2) for name in readable}
+    skipped = {os.path.basename(row["file"]) for row in scan(tmp_path)["skipped"]}
+    assert skipped == {"huge.py", "bad.ipynb", "self.py", "pipe.py", "python2.py", "deep.py"}
+    assert main(["doctor", str(tmp_path)]) == 0
+    text = capsys.readouterr().out
+    assert "  bom.py:2  flash_attn: offroad stands in" in text and "\x1b" not in text
+
+
+def test_a_huge_tree_is_cut_short_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MOST_FILES", 2)
+    result = scan(write(tmp_path, dict.fromkeys(("a/deep.py", "y.py", "z.py"), "import flash_attn")))
+    assert [row["file"] for row in result["findings"]] == ["y.py", "z.py"]
+    assert "only its first 2 files" in result["skipped"][0]["reason"]
+
+
+def test_bad_command_lines(tmp_path, capsys):
+    assert main(["doctor", str(tmp_path / "absent")]) == 2 and "no such file" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["doctor", str(tmp_path), "--clear-probes"])
