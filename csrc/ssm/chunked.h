@@ -89,10 +89,9 @@ class Chunked {
     const float bias = entry(p.dt_bias, place.head, 0, 0), rate = load_item(A.dtype, A.data) * kLog2e;
     float kept[kChunk], number[kChunk];
     load_row(dt.dtype, dt.data, dt.row, count, steps);
-    for (Index t = 0; t < count; t += kLanes) {
-      store(steps + t, step_size(p, load(steps + t) + bias));
-      store(kept + t, decay(load(steps + t) * rate));
-    }
+    for (Index t = 0; t < count; t += kLanes) store(steps + t, load(steps + t) + bias);
+    to_step_sizes(p, steps, count);
+    for (Index t = 0; t < count; t += kLanes) store(kept + t, decay(load(steps + t) * rate));
     UNROLL for (int t = 0; t < kChunk; ++t) number[t] = t;
     Vec left[kParts] = {};
     float product = 1;

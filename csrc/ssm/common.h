@@ -32,17 +32,56 @@ INLINE Vec decay(Vec x) {
   return one[0];
 }
 
+// Long chains of dependent steps leave the CPU idle, so this many vectors go through them side by side.
+constexpr int kAbreast = 4;
+
 // log(1 + e) is 2 atanh(e / (2 + e)), whose series is short for e up to 1 and exact near 0.
-INLINE Vec softplus(Vec x) {
-  const Vec e = exp2(abs(x) * -kLog2e), s = e / (2.0f + e), square = s * s;
-  Vec series = splat(2.0f / 13);
-  UNROLL for (int odd = 11; odd > 0; odd -= 2) series = series * square + 2.0f / odd;
-  return max(Vec{}, x) + s * series;
+template <int N>
+INLINE void softplus_each(Vec (&x)[N]) {
+  Vec s[N], series[N];
+  UNROLL for (int i = 0; i < N; ++i) s[i] = abs(x[i]) * -kLog2e;
+  exp2_each(s);
+  UNROLL for (int i = 0; i < N; ++i) s[i] /= 2.0f + s[i], series[i] = splat(2.0f / 13);
+  UNROLL for (int odd = 11; odd > 0; odd -= 2)
+    UNROLL for (int i = 0; i < N; ++i) series[i] = series[i] * (s[i] * s[i]) + 2.0f / odd;
+  UNROLL for (int i = 0; i < N; ++i) x[i] = max(Vec{}, x[i]) + s[i] * series[i];
 }
 
-INLINE Vec step_size(const Problem& p, Vec biased) {
-  const Vec dt = max(splat(p.dt_min), p.softplus ? softplus(biased) : biased);
-  return select(dt > p.dt_max, splat(p.dt_max), dt);
+// Replaces `count` floats, and the rest of their last vector, by what `apply` makes of an array of vectors.
+template <class Apply>
+INLINE void transform(float* values, Index count, Apply apply) {
+  Index i = 0;
+  for (; i + kAbreast * kLanes <= count; i += kAbreast * kLanes) {
+    Vec x[kAbreast];
+    UNROLL for (int k = 0; k < kAbreast; ++k) x[k] = load(values + i + k * kLanes);
+    apply(x);
+    UNROLL for (int k = 0; k < kAbreast; ++k) store(values + i + k * kLanes, x[k]);
+  }
+  for (; i < count; i += kLanes) {
+    Vec x[] = {load(values + i)};
+    apply(x);
+    store(values + i, x[0]);
+  }
+}
+
+// From dt plus its bias.
+static void to_step_sizes(const Problem& p, float* dt, Index count) {
+  const Vec least = splat(p.dt_min), most = splat(p.dt_max);
+  const bool softplus = p.softplus;
+  transform(dt, count, [&](auto& x) {
+    if (softplus) softplus_each(x);
+    for (Vec& value : x) value = select(value > most, most, max(least, value));
+  });
+}
+
+// Rows that must be transposed go a whole vector of them at a time, so the last ones overlap those before.
+template <void (*Move)(const Matrix&, Index, Index, float*, Index)>
+static void move_rows(Matrix block, Index count, Index columns, float* rows, Index pitch) {
+  if (block.row != size_of(block.dtype) || count < kLanes || count % kLanes == 0)
+    return Move(block, count, columns, rows, pitch);
+  Move(block, count / kLanes * kLanes, columns, rows, pitch);
+  block.data += (count - kLanes) * block.row;
+  Move(block, kLanes, columns, rows + (count - kLanes) * pitch, pitch);
 }
 
 // Some channels of one head of one row.
@@ -86,15 +125,16 @@ static inline void finish(const Problem& p, const Place& place, Range tokens, fl
                           float* z, Index pitch) {
   const Index count = length(tokens), width = length(place.channels);
   const bool skip = p.D.data, gated = p.z.data;
-  if (gated) load_block(place.tokens(p.z, tokens.begin), count, width, z, pitch);
+  if (gated) {
+    move_rows<load_block>(place.tokens(p.z, tokens.begin), count, width, z, pitch);
+    transform(z, (count - 1) * pitch + width, [](auto& gates) { silu_each(gates); });
+  }
   for (Index t = 0; t < count && (skip || gated); ++t)
     for (Index c = 0, i = t * pitch; c < width; c += kLanes, i += kLanes) {
-      Vec value = load(y + i);
-      if (skip) value += load(D + c) * load(x + i);
-      if (gated) value *= load(z + i) * sigmoid(load(z + i));
-      store(y + i, value);
+      const Vec value = skip ? load(y + i) + load(D + c) * load(x + i) : load(y + i);
+      store(y + i, gated ? value * load(z + i) : value);
     }
-  store_block(place.tokens(p.out, tokens.begin), count, width, y, pitch);
+  move_rows<store_block>(place.tokens(p.out, tokens.begin), count, width, y, pitch);
 }
 
 // The cache lines that the next block needs, to be asked for a few at a time while this one is computed.

@@ -35,10 +35,10 @@ class Step {
       load_row(p.x.dtype, place.tokens(p.x, 0).data, p.x.item, width, x);
       load_spread(p.dt.dtype, place.tokens(p.dt, 0).data, p.dt.item, width, dt);
       load_channels(p.dt_bias, place, other), load_channels(p.D, place, D);
-      for (Index c = 0; c < width; c += kLanes) {
-        const Vec step = p.one_decay && c > 0 ? load(dt) : step_size(p, load(dt + c) + load(other + c));
-        store(dt + c, step), store(inputs + c, step * load(x + c));
-      }
+      const Index distinct = p.one_decay ? 1 : width;
+      for (Index c = 0; c < distinct; c += kLanes) store(dt + c, load(dt + c) + load(other + c));
+      to_step_sizes(p, dt, distinct);
+      for (Index c = 0; c < width; c += kLanes) store(inputs + c, load(p.one_decay ? dt : dt + c) * load(x + c));
       const Matrix state = place.state(p.target, unit.row->target), A = place.state(p.A, 0);
       with_float_format(state.dtype, [&](auto format) {
         if (p.one_decay) advance<decltype(format), true>(state, A, width);
