@@ -24,10 +24,11 @@ def top_left_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple
     # The leading square of each sequence is causal, and any later query sees every key.
     lengths = edges_q.diff()
     square = torch.minimum(lengths, edges_k.diff()).to(edges_q.dtype)
-    out, lse = attention(q, k, v, **options | {"seqlens_q": square, "seqlens_k": square})
+    out, lse = attention(q, k, v, seqlens_q=square, seqlens_k=square, **options)
     if q.device.type == "cpu" and not torch.compiler.is_compiling() and torch.equal(square, lengths):
         return out, lse
-    rest, rest_lse = attention(q, k, v, **options | {"causal": False})
+    options["causal"] = False
+    rest, rest_lse = attention(q, k, v, **options)
     rows = torch.arange(q.shape[0], device=q.device)
     sequence = (rows[:, None] >= edges_q[1:-1]).sum(-1)
     inside = rows - edges_q[sequence] < square[sequence]

@@ -20,7 +20,12 @@ _UNPADDED = [f"flash_attn_unpadded{packing}_func" for packing in ("", "_kvpacked
 _WRAPPED = [f"_wrapped{name}" for name in _PRIVATE]
 
 KERNELS = [*PUBLIC, *_PRIVATE, *_UNPADDED]
-__all__ = [*KERNELS, *_WRAPPED]  # noqa: PLE0604
+__all__ = [*KERNELS, *_WRAPPED, "_get_block_size_n"]  # noqa: PLE0604
+
+
+def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
+    """Programs import it with a copy of upstream's test helpers, to lay out a dropout mask that is empty here."""
+    return 128
 
 
 def __getattr__(name: str) -> Any:

@@ -33,3 +33,4 @@ __all__ = [
     "unbind",
 ]
 KERNELS = [*fmha.KERNELS, "index_select_cat", "scaled_index_add"]
+SUPPLIED = [name for name in __all__ if name in (*fmha.SUPPLIED, "fmha")]

@@ -61,4 +61,5 @@ class RotaryEmbedding(flash.RotaryEmbedding):
     ) -> tuple[Tensor, Tensor]:
         for_q, for_k = self._tables(q, k, seqlen_offset, max_seqlen)
         options = self.interleaved, False, seqlen_offset, cu_seqlens
-        return rotary_embedding(q, *for_q, *options), rotary_embedding(k, *for_k, *options)
+        q, k = (rotary_embedding(x, cos, sin, *options) for x, (cos, sin) in ((q, for_q), (k, for_k)))
+        return q, k

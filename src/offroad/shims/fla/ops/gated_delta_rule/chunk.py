@@ -30,10 +30,15 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
     cp_context: Any = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """`cu_seqlens_cpu`, `chunk_indices` and `chunk_size` plan a launch, and cannot change the result."""
+    """`chunk_size`, and the named arguments that are not read, plan a launch, and cannot change the result."""
     refuse(cp_context=cp_context, gk=kwargs.get("gk"), gv=kwargs.get("gv"))
+    refuse(return_intermediate_states=bool(return_intermediate_states))
     if kwargs.get("chunk_size", 64) not in (16, 32, 64):
         raise InputError(f"chunk_size must be 16, 32 or 64, not {kwargs['chunk_size']}")
     A_log, dt_bias = _options.gate_parameters(

@@ -3,4 +3,5 @@
 from offroad.shims.fla.ops._gla import OLDER_KEYWORDS as OLDER_KEYWORDS
 from offroad.shims.fla.ops._gla import chunk_gla, fused_recurrent_gla
 
-__all__ = KERNELS = ["chunk_gla", "fused_recurrent_gla"]
+__all__ = ["chunk_gla", "fused_recurrent_gla"]
+KERNELS = __all__

@@ -20,6 +20,7 @@ __all__ = [
     "memory_efficient_attention_forward",
 ]
 KERNELS = ["memory_efficient_attention", "memory_efficient_attention_forward"]
+SUPPLIED = __all__  # since 0.0.35 they come from another package, and are left out without it
 
 memory_efficient_attention_forward = memory_efficient_attention
 
