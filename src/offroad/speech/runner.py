@@ -10,6 +10,7 @@ from torch import Tensor
 from offroad.speech import sampling
 from offroad.speech.fish.model import Model
 from offroad.speech.options import LONGEST_WINDOW
+from offroad.speech.replay import Replayed
 from offroad.speech.scheduler import PAGE_SIZE, Request, Slice
 
 # In place of a code: the logits were not finite.
@@ -40,6 +41,7 @@ class Runner:
         self.first_codes, self.hidden = zeros(), zeros(model.config.slow.dim, dtype=model.dtype)
         self._batch: list[int] = []
         self._rows = self._upload([])
+        self._replayed = Replayed(self.step) if model.device.type == "cuda" else None
 
     def _upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.tensor(values, dtype=dtype, device="cpu").to(self.model.device)
@@ -61,6 +63,8 @@ class Runner:
             keys, values = (cache.new_empty((count + count // 2, *cache.shape[1:])) for cache in pair)
             keys[:held], values[:held] = pair
             self.caches[layer] = keys, values
+        if count > held and self._replayed:
+            self._replayed.forget()
         if entries:
             slot, index, page = self._upload(entries).unbind(1)
             self.page_table[slot, index] = page.int()
@@ -104,7 +108,7 @@ class Runner:
         batch = [request.slot for request in requests]
         if batch != self._batch:
             self._batch, self._rows = batch, self._upload(batch)
-        return self.step(self._rows, self._bounds(requests)).tolist()
+        return (self._replayed or self.step)(self._rows, self._bounds(requests)).tolist()
 
     def step(self, rows: Tensor, bounds: Bounds) -> Tensor:
         """Finishes a frame, and begins the next. In this order the fast model never runs for a turn that has ended."""
