@@ -121,7 +121,8 @@ def test_late_install_rebinds_copies_and_uninstall_restores_them(tmp_path):
         with pytest.warns(RuntimeWarning, match="after flash_attn had been imported.*offroad run"):
             offroad.install()
         check(copy(q, k, v, causal=True))
-        assert list(patches()) == ["flash_attn.flash_attn_interface.flash_attn_func"]
+        assert list(patches()) == [
+            "flash_attn.flash_attn_interface.flash_attn_func", "flash_attn (cpu, float32, head size 8)"]
         offroad.uninstall()
         assert copy(q, k, v) == "vendor" and rows() == []
         """),
@@ -225,3 +226,31 @@ def test_resolve_never_imports_upstream(tmp_path):
 def test_resolve_refuses(name):
     with pytest.raises(LookupError):
         offroad.resolve(name)
+
+
+def test_a_vendored_wrapper_gets_the_extension_but_a_broken_package_does_not(tmp_path):
+    files = {
+        "causal_conv1d_cuda.py": "raise ImportError('libcudart.so.12')",
+        "causal_conv1d/__init__.py": "import causal_conv1d_cuda\ncausal_conv1d_fn = None",
+    }
+    hosted(
+        """
+        import sys, torch, torch.nn.functional as F, offroad
+        import causal_conv1d_cuda as extension, causal_conv1d
+        assert causal_conv1d.causal_conv1d_fn is offroad.resolve("causal_conv1d.causal_conv1d_fn")
+        assert sys.modules["causal_conv1d_cuda"] is extension
+
+        x, weight, bias = torch.randn(2, 8, 6), torch.randn(8, 3), torch.randn(8)
+        want = F.silu(F.conv1d(F.pad(x, (2, 0)), weight[:, None], bias, groups=8))
+        out, final = torch.empty_like(x), torch.empty(2, 8, 2)
+        for rest in ((), (None,), (None, None, None), (None, None, out, final)):
+            torch.testing.assert_close(extension.causal_conv1d_fwd(x, weight, bias, *rest, True), want)
+        torch.testing.assert_close((out, final), (want, x[..., -2:]))
+        out = torch.empty(2, 8, 1)
+        for rest in ((True,), (True, None), (True, None, None), (out, True, None, None)):
+            got = extension.causal_conv1d_update(x[..., 5:], x[..., 2:5].clone(), weight, bias, *rest)
+            torch.testing.assert_close(got, want[..., 5:])
+        assert got is out
+        """,
+        env={"PYTHONPATH": write(tmp_path, files)},
+    )

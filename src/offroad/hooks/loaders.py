@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -38,6 +38,10 @@ def _may_stand_in(name: str) -> bool:
         return False
     package = catalog.EXTENSIONS.get(name)
     return package is None or not any(ledger.is_within(module, package) for module in _loading)
+
+
+def _is_package(name: str) -> bool:
+    return name in catalog.STAND_INS and name not in catalog.EXTENSIONS
 
 
 def is_absent(real: ModuleSpec | None) -> bool:
@@ -114,13 +118,19 @@ class _Watching(Loader):
         spec = module.__spec__
         assert spec is not None
         module.__loader__ = spec.loader = self._real
+        if _is_package(spec.name):
+            from offroad.hooks import probe
+
+            if fault := probe.import_fault(spec.name):  # it would take this process with it
+                return _replace_broken(spec.name, fault)
         try:
             with _running(spec.name):
                 self._real.exec_module(module)
         except (Exception, SystemExit) as error:
             if not _may_stand_in(spec.name):
                 raise
-            _replace_broken(spec.name, error)
+            first_line = next(iter(str(error).splitlines()), "")
+            _replace_broken(spec.name, f"{type(error).__name__}: {first_line}")
         else:
             module = sys.modules.get(spec.name, module)
             if source := catalog.REDIRECTED.get(spec.name):
@@ -141,11 +151,14 @@ def _running(name: str) -> Iterator[None]:
         sys.modules.update(hidden)
 
 
-def _replace_broken(name: str, error: BaseException) -> None:
+def _replace_broken(name: str, reason: str) -> None:
     ledger.undo_within(name)
     _forget(name)
-    first_line = next(iter(str(error).splitlines()), "")
-    spec = _stand_in_spec(name, f"failed to import ({type(error).__name__}: {first_line})")
+    why = f"failed to import ({reason})"
+    if _is_package(name):
+        with suppress(AttributeError, OSError, ValueError):
+            sys.stderr.write(f"offroad: {name} {why}; offroad's takes its place\n")
+    spec = _stand_in_spec(name, why)
     # The import system hands back whatever sys.modules holds when the loader returns.
     module = sys.modules[name] = module_from_spec(spec)
     assert spec.loader is not None

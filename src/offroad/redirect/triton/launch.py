@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import JITFunction, interpreter
@@ -104,6 +105,9 @@ def _interpreting() -> Iterator[None]:
             setattr(owner, name, new)
 
         swap(interpreter, "interpreter_semantic", semantic)
+        swap(interpreter, "interpreter_builder", builder)
+        for owner in (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base):
+            stack.callback(_restore, owner, dict(vars(owner)))  # older versions leave their changes behind
         if scope := interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})):
             stack.callback(scope.restore)
         for kernel_class in (JITFunction, interpreter.InterpretedFunction):
@@ -116,7 +120,24 @@ def _interpreting() -> Iterator[None]:
         for name, member in list(vars(tl.tensor).items()):
             if language.is_kernel(member):  # such as x.sum()
                 swap(tl.tensor, name, _method(member))
+        _check_repairs()
         yield
+
+
+def _restore(owner: Any, before: dict[str, Any]) -> None:
+    for name, value in list(vars(owner).items()):
+        if name not in before:
+            delattr(owner, name)
+        elif value is not before[name]:
+            setattr(owner, name, before[name])
+
+
+@functools.cache
+def _check_repairs() -> None:
+    """A Triton that went round our builder would give wrong numbers, and no error."""
+    x = tl.full([2], 1.5 + 3 * 2**-9, tl.float32).to(tl.bfloat16)
+    if language.callee(tl.sum)(x * x, 0).to(tl.float32).handle.data.item() != 4.5625:
+        raise RuntimeError(f"offroad cannot repair the interpreter of Triton {triton.__version__}; try 3.9")
 
 
 def _method(function: Any) -> Any:
