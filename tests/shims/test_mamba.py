@@ -69,6 +69,14 @@ def test_cached_decoding_equals_a_full_pass(name, prompt, backend):
         close(torch.cat(outputs, 1), layer(x))
 
 
+def test_attention_decodes_rows_of_different_lengths():
+    layer, x, params = scrambled(LAYERS["mha"](24, layer_idx=0)), torch.randn(2, 7, 24), Params(9, 2)
+    layer(x[:, :6], inference_params=params)
+    params.seqlen_offset, params.lengths_per_sample = 6, ints(3, 6)
+    rows = [0, 1], [3, 6]
+    close(layer(x[rows][:, None], inference_params=params)[:, 0], layer(x)[rows])
+
+
 def test_packed_prefill_leaves_each_sequence_its_own_state(backend):
     layer, lengths = scrambled(Mamba2(16, **SMALL, layer_idx=0)), [2, 0, 70, 17]
     x, following, params = torch.randn(1, 89, 16), torch.randn(4, 1, 16), Params(99, 4)

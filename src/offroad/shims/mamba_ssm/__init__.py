@@ -1,6 +1,6 @@
 """mamba-ssm."""
 
-from offroad.hooks import versions
+from offroad.shims._common import version_getter
 from offroad.shims.mamba_ssm import models, modules, ops, utils
 from offroad.shims.mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
 from offroad.shims.mamba_ssm.modules.mamba2 import Mamba2
@@ -20,8 +20,4 @@ __all__ = [
 ]
 KERNELS = ["mamba_inner_fn", "selective_scan_fn"]
 
-
-def __getattr__(name: str) -> str:
-    if name == "__version__":
-        return versions.text("mamba-ssm")
-    raise AttributeError(f"module 'mamba_ssm' has no attribute {name!r}")
+__getattr__ = version_getter("mamba-ssm")

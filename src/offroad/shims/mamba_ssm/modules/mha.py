@@ -13,7 +13,15 @@ from offroad.shims.flash_attn.layers.rotary import RotaryEmbedding
 __all__ = ["MHA"]
 
 
+def _positions(params: Any, batch: int) -> Tensor | int:
+    if params.seqlen_offset == 0 or params.lengths_per_sample is None:
+        return params.seqlen_offset
+    return params.lengths_per_sample[params.batch_size_offset : params.batch_size_offset + batch].int()
+
+
 class MHA(nn.Module):
+    """Subclasses override the methods that touch the cache, so those have upstream's names."""
+
     def __init__(
         self,
         embed_dim: int,
@@ -61,10 +69,9 @@ class MHA(nn.Module):
         heads = self.in_proj(x).unflatten(-1, (-1, self.head_dim))
         q, kv = heads[:, :, : self.num_heads], heads[:, :, self.num_heads :].unflatten(2, (2, -1))
         if inference_params is None:
-            q, kv = self._rotate(q, kv, 0, None)
-            out, _ = attention(q, *kv.unbind(2), scale=self.softmax_scale, causal=self.causal)
+            out = self._attend(*self._rotate(q, kv, 0, None))
         else:
-            out = self._decode(q, kv, inference_params)
+            out = self._apply_rotary_update_kvcache_attention(q, kv, inference_params)
         return self.out_proj(out.flatten(2))
 
     def _rotate(
@@ -72,19 +79,40 @@ class MHA(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         return self.rotary_emb(q, kv, offset, longest) if self.rotary_emb_dim > 0 else (q, kv)
 
-    def _decode(self, q: Tensor, kv: Tensor, params: Any) -> Tensor:
+    def _attend(self, q: Tensor, kv: Tensor, **options: Any) -> Tensor:
+        """In the dtype of `kv`, which may be a cache."""
+        out, _ = attention(
+            q.to(kv.dtype), *kv.unbind(2), scale=self.softmax_scale, causal=self.causal, **options
+        )
+        return out.to(q.dtype)
+
+    def _cache_rows(self, kv: Tensor, params: Any) -> Tensor:
         if self.layer_idx is None:
             raise InputError("a layer needs a layer_idx to be given inference_params")
-        caches, rows = params.key_value_memory_dict, slice(first := params.batch_size_offset, first + len(q))
+        caches, end = params.key_value_memory_dict, params.batch_size_offset + len(kv)
         if self.layer_idx not in caches:
-            caches[self.layer_idx] = self.allocate_inference_cache(rows.stop, params.max_seqlen, q.dtype)
-        offset = params.seqlen_offset
-        if offset > 0 and params.lengths_per_sample is not None:
-            offset = params.lengths_per_sample[rows].int()
-        q, kv = self._rotate(q, kv, offset, params.max_seqlen)
-        cache = caches[self.layer_idx][0][rows]
+            caches[self.layer_idx] = self.allocate_inference_cache(end, params.max_seqlen, kv.dtype)
+        cache = caches[self.layer_idx][0]
+        if end > len(cache):
+            raise InputError(f"the batch ends at row {end}, but the cache has {len(cache)} rows")
+        return cache[params.batch_size_offset : end]
+
+    def _update_kv_cache(self, kv: Tensor, inference_params: Any) -> Tensor:
+        """Store kv (batch, tokens, 2, heads, dim), and return the cache up to its end."""
+        cache, start = self._cache_rows(kv, inference_params), inference_params.seqlen_offset
+        if (end := start + kv.shape[1]) > cache.shape[1]:
+            raise InputError(f"{end} tokens do not fit in a cache with max_seqlen = {cache.shape[1]}")
+        cache[:, start:end] = kv
+        return cache[:, :end]
+
+    def _update_kvcache_attention(self, q: Tensor, kv: Tensor, inference_params: Any) -> Tensor:
+        if inference_params.seqlen_offset == 0:
+            return self._attend(q, self._update_kv_cache(kv, inference_params))
+        cache = self._cache_rows(kv, inference_params)
         k, v = kv.to(cache.dtype).unbind(2)
-        return attention(
-            q.to(cache.dtype), *cache.unbind(2), k_new=k, v_new=v, seqlens_k=offset, scale=self.softmax_scale,
-            causal=self.causal, _names="seqlens_k=seqlen_offset",
-        )[0].to(q.dtype)  # fmt: skip
+        lengths = _positions(inference_params, len(q))
+        return self._attend(q, cache, k_new=k, v_new=v, seqlens_k=lengths, _names="seqlens_k=seqlen_offset")
+
+    def _apply_rotary_update_kvcache_attention(self, q: Tensor, kv: Tensor, inference_params: Any) -> Tensor:
+        q, kv = self._rotate(q, kv, _positions(inference_params, len(q)), inference_params.max_seqlen)
+        return self._update_kvcache_attention(q, kv, inference_params)

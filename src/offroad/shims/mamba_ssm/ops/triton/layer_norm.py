@@ -9,7 +9,7 @@ from offroad.shims import _add_norm
 from offroad.shims._add_norm import add_norm
 from offroad.shims._add_norm import add_norm_linear as layer_norm_linear_fn
 
-__all__ = ["RMSNorm", "layer_norm_fn", "layer_norm_linear_fn", "rms_norm_fn"]
+__all__ = ["RMSNorm", "_layer_norm_fwd", "layer_norm_fn", "layer_norm_linear_fn", "rms_norm_fn"]
 KERNELS = ["layer_norm_fn", "layer_norm_linear_fn", "rms_norm_fn"]
 
 
@@ -54,6 +54,26 @@ def rms_norm_fn(
         x, weight, bias, residual, x1, weight1, bias1, eps, dropout_p, rowscale, prenorm, residual_in_fp32,
         True, return_dropout_mask,
     )  # fmt: skip
+
+
+def _layer_norm_fwd(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    residual_dtype: torch.dtype | None = None,
+    is_rms_norm: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """Copies of the scan's wrapper call this. Of upstream's eight results, those for its backward are None."""
+    y, total = add_norm(
+        x, weight, bias, residual, eps=eps, prenorm=True, residual_in_fp32=residual_dtype is not None,
+        is_rms_norm=is_rms_norm, out_dtype=out_dtype,
+    )  # fmt: skip
+    total = total if residual is not None else total.to(residual_dtype or x.dtype)
+    return y, None, None, None, total, None, None, None
 
 
 class RMSNorm(_add_norm.RMSNorm):
