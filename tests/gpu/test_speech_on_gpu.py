@@ -6,11 +6,15 @@ from support import speech
 from offroad.speech.replay import Replayed
 
 
+def as_the_program(make):
+    return lambda: make()
+
+
 def test_captured_decoding_gives_upstreams_codes(device, monkeypatch):
     if device.type == "cpu":  # the interpreter would take minutes
         monkeypatch.setattr("offroad._state.backend", "portable")
         for name in ("CUDAGraph", "Stream"):  # the redirect answers a program, and not offroad itself
-            monkeypatch.setattr(torch.cuda, name, lambda make=getattr(torch.cuda, name): make())
+            monkeypatch.setattr(torch.cuda, name, as_the_program(getattr(torch.cuda, name)))
     case = speech.expected("lm_clone")
     engine = speech.engine("float32", None, device)
     replayed = engine.runner._replayed = engine.runner._replayed or Replayed(engine.runner.step)
