@@ -27,7 +27,15 @@ def patches(module: ModuleType, name: str) -> list[Patch]:
         Patch(name, kernel, functools.partial(_route, name, kernel, attrgetter(kernel)(shim), older), reason)
         for kernel in getattr(shim, "KERNELS", ())
         if hasattr(module, kernel.partition(".")[0])
+    ] + [
+        Patch(name, missing, functools.partial(_supply, getattr(shim, missing)), "the real package lacks it", adds=True)
+        for missing in getattr(shim, "SUPPLIED", ())
+        if not hasattr(module, missing)
     ]
+
+
+def _supply(ours: object, original: None) -> object:
+    return ours
 
 
 def _judge(module: str, kernel: str, device: Any, dtype: Any, head_sizes: tuple[int, ...]) -> bool | None:
