@@ -2,10 +2,11 @@
 
 import sys
 
+import pytest
 import torch
 from support.hosts import environment, run_host, script
 from support.oracles import close
-from support.processes import run
+from support.processes import HOSTS, run
 
 
 def same_as_without(folder, packages, source, more):
@@ -73,20 +74,19 @@ def test_diffusers(tmp_path):
     same_as_without(tmp_path, ["diffusers"], source, more)
 
 
-def test_real_xformers(tmp_path):
-    """It looks for flash_attn as it loads, and has no attention kernel for the CPU."""
+def test_real_xformers_without_its_compiled_parts(tmp_path):
+    """As when built from source. It then looks for flash_attn as it loads, and has no kernel for the CPU."""
+    (tmp_path / "xformers").mkdir()
+    for entry in (HOSTS / "xformers/xformers").iterdir():
+        if entry.name not in ("_C.so", "flash_attn_3"):
+            (tmp_path / "xformers" / entry.name).symlink_to(entry)
     source = """
         import xformers.ops
         from xformers.ops.fmha import attn_bias as masks
-
-        x = torch.randn(1, 9, 2, 8)
-        results = [xformers.ops.SwiGLU(8, 16)(x), masks.LowerTriangularMask().materialize((3, 5)).exp()]
-    """
-    more = """
-        assert masks.BlockDiagonalMask.__module__ == "xformers.ops.fmha.attn_bias"
         from offroad.shims.xformers.ops.fmha import attn_bias as ours
 
-        q, k, v = x[:, :7], *torch.randn(2, 1, 10, 2, 8)
+        assert masks.BlockDiagonalMask.__module__ == "xformers.ops.fmha.attn_bias" and "flash_attn" in sys.modules
+        q, (k, v) = torch.randn(1, 7, 2, 8), torch.randn(2, 1, 10, 2, 8)
         for make in (
             lambda m: m.LowerTriangularMask(),
             lambda m: m.LowerTriangularMask().add_bias(q[0, :, 0, :1].expand(1, 2, 7, 10) * k[0, :, 0, 0]),
@@ -103,4 +103,17 @@ def test_real_xformers(tmp_path):
             assert torch.equal(make(ours).materialize((1, 2, 7, 10)), matrix), make(masks)
             close(xformers.ops.memory_efficient_attention(q, k, v, make(masks)), attend(q, k, v, bias=matrix))
     """
-    same_as_without(tmp_path, ["xformers"], source, more)
+    run_host(tmp_path, [tmp_path], source)
+
+
+@pytest.mark.parametrize("install", ["xformers", "xformers_new"], ids=["needs CUDA", "needs mslk"])
+def test_real_xformers_with_no_attention(tmp_path, install):
+    source = """
+        from xformers.ops import fmha, memory_efficient_attention
+        from xformers.ops.fmha.attn_bias import LowerTriangularMask
+
+        q, k, v = torch.randn(3, 1, 5, 2, 8)
+        close(memory_efficient_attention(q, k, v, LowerTriangularMask()), attend(q, k, v, visible(5, 5)))
+        close(memory_efficient_attention(q, k, v, fmha.BlockDiagonalMask.from_seqlens([5])), attend(q, k, v))
+    """
+    run_host(tmp_path, [install], source)

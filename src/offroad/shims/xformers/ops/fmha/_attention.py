@@ -23,7 +23,7 @@ _STRUCTURED = {
 
 def _is_structured(mask: Any) -> bool:
     kind = type(mask)
-    if kind.__name__ not in _STRUCTURED or not kind.__module__.endswith("xformers.ops.fmha.attn_bias"):
+    if kind.__name__ not in _STRUCTURED or not kind.__module__.endswith("fmha.attn_bias"):
         return False
     if kind.__name__ == "BlockDiagonalCausalLocalAttentionMask":  # the op's windows start at the bottom right
         return mask.q_seqinfo.seqstart_py == mask.k_seqinfo.seqstart_py
