@@ -24,6 +24,18 @@ def failing(self, requests):
 
 Runner.decode = failing
 """
+GATED = """
+import os, time
+from offroad.cli import _model
+load = _model.load
+
+def gated(*arguments):
+    while not os.path.exists({gate!r}):
+        time.sleep(0.02)
+    return load(*arguments)
+
+_model.load = gated
+"""
 BULKY = {"input": TEXT, "response_format": "pcm", "speed": 0.25, "sample_rate": 96000}
 
 
@@ -74,8 +86,7 @@ def test_memory_stays_flat(server):
 
 def test_a_full_queue_failures_and_a_lost_device(tmp_path):
     with Server(tmp_path, "--slots", 1, "--queue", 1, prelude=FAULTS) as server, ThreadPoolExecutor() as pool:
-        agree(server.samples(), alone())  # it waits for the model, if it must
-        with server.streaming():
+        with server.ready().streaming():
             with unread(server, stream=False):
                 server.settles(running=1, waiting=1)
                 refused(turned_away := server.speak(), 503)
@@ -110,9 +121,17 @@ def test_a_full_queue_failures_and_a_lost_device(tmp_path):
         assert server.process.wait(60) == 1 and server.logged("offroad: the device fell over")
 
 
-def test_sigterm_drains(tmp_path):
-    with Server(tmp_path, "--slots", 1) as server, ThreadPoolExecutor() as pool:
-        with server.ready().streaming():
+def test_requests_wait_for_the_model_and_sigterm_drains(tmp_path):
+    gated = GATED.format(gate=str(gate := tmp_path / "gate"))
+    with Server(tmp_path, "--slots", 1, prelude=gated) as server, ThreadPoolExecutor() as pool:
+        refused(server.get("/ready"), 503, None, "loading")
+        assert server.get("/health").is_success
+        early = pool.submit(server.samples)
+        server.settles(waiting=1)
+        gate.touch()
+        agree(early.result(), alone())
+
+        with server.streaming():
             queued = pool.submit(server.samples, max_new_tokens=100, stream=True)
             server.settles(waiting=1)
             server.process.send_signal(signal.SIGTERM)
@@ -123,8 +142,12 @@ def test_sigterm_drains(tmp_path):
         assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
 
 
-def test_a_second_signal_ends_it_at_once(tmp_path):
-    with Server(tmp_path) as server, server.ready().streaming() as pieces:
+def test_with_no_key_other_sites_are_refused_and_a_second_signal_ends_it(tmp_path):
+    with Server(tmp_path, key=None) as server, server.ready().streaming() as pieces:
+        del server.headers["authorization"]
+        refused(server.post("/v1/audio/voices", headers={"sec-fetch-site": "cross-site"}), 403)
+        assert server.speak().is_success
+        server.settles(open=1)
         server.process.send_signal(signal.SIGINT)
         server.logged("signal again")
         server.process.send_signal(signal.SIGTERM)

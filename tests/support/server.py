@@ -58,7 +58,7 @@ class Client(httpx.Client):
 class Server(Client):
     """`prelude` is Python that runs in the server's process first, to make things go wrong."""
 
-    def __init__(self, folder, *options, prelude=None):
+    def __init__(self, folder, *options, prelude=None, key=KEY):
         self.log, self.voices = folder / f"log-{time.monotonic_ns()}", folder / "voices"
         main = "\nfrom offroad.cli import main\nraise SystemExit(main())"
         command = [sys.executable, "-c", textwrap.dedent(prelude) + main] if prelude else [OFFROAD]
@@ -75,7 +75,7 @@ class Server(Client):
         ]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                list(map(str, [*command, "--api-key", KEY, *options])),
+                list(map(str, [*command, *(["--api-key", key] if key else []), *options])),
                 stderr=log,
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
             )

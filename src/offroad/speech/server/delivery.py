@@ -32,6 +32,12 @@ class _Stalled(Exception):
     """The client has stopped reading."""
 
 
+async def _disconnection(receive: Receive) -> None:
+    """It also returns once the response is complete."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 def _event(data: dict[str, Any]) -> bytes:
     return f"data: {json.dumps(data)}\n\n".encode()
 
@@ -55,7 +61,7 @@ class Delivery(Response):
         self._body = await service.bodies.read(self._request)
         self._job = Job(False, self._from_worker)
         service.admit(self._job)
-        answer, hangup = asyncio.create_task(self._answer()), asyncio.ensure_future(receive())
+        answer, hangup = asyncio.create_task(self._answer()), asyncio.create_task(_disconnection(receive))
         try:
             await asyncio.wait([answer, hangup], return_when=asyncio.FIRST_COMPLETED)
             outcome = await answer if answer.done() or self._complete else "cancelled"

@@ -57,9 +57,8 @@ class Server(uvicorn.Server):
         arguments = load, asyncio.get_running_loop()
         threading.Thread(target=self._work, args=arguments, name="offroad-worker", daemon=True).start()
         await self.serve([self._listener])
-        logging.getLogger("uvicorn.error").setLevel(
-            logging.CRITICAL
-        )  # it reports each request that is now cut off
+        # It would print a traceback for each request that is now cut off.
+        logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)
 
     def _work(self, load: Callable[[], Speaker], loop: asyncio.AbstractEventLoop) -> None:
         service = self._service
@@ -83,7 +82,9 @@ class Server(uvicorn.Server):
             self.force_exit = self._service.draining or bool(self._service.jobs)
         elif self._service.jobs:
             with suppress(RuntimeError):  # the signal may have interrupted a write to the log
-                log.info("finishing %d requests; signal again to end at once", len(self._service.jobs))
+                log.info(
+                    "finishing the open requests (%d); signal again to end at once", len(self._service.jobs)
+                )
         self._service.draining = True
 
     async def on_tick(self, counter: int) -> bool:
