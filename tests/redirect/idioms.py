@@ -384,6 +384,7 @@ def current_device():
     with (
         torch.cuda.device(0),
         torch.cuda.device(x.device),
+        torch.cuda.device(x.device.index),
         torch.cuda.device_of(x),
         torch.cuda.nvtx.range("a"),
     ):

@@ -84,6 +84,8 @@ PATCHED = {
     "transformers.generation.continuous_batching.continuous_api": "offroad.patches.transformers",
     "transformers.modeling_utils": "offroad.patches.transformers",
     "transformers.integrations.hub_kernels": "offroad.patches.transformers_hybrid",
+    "diffusers.models.attention": "offroad.patches.diffusers",
+    "diffusers.models.attention_processor": "offroad.patches.diffusers",
     **dict.fromkeys(_VLLM, "offroad.patches.vllm"),
     **dict.fromkeys(_SGLANG_OMNI, "offroad.patches.sglang_omni"),
     **dict.fromkeys(_TOKEN2WAV, "offroad.patches.token2wav"),

@@ -136,7 +136,7 @@ _OTHER = {"manual_seed": "manual_seed_all", "manual_seed_all": "manual_seed"}
 
 def _device_init(original: Function) -> Function:
     def __init__(self: Any, device: Any) -> None:
-        is_idle = device is None or (isinstance(device, int) and device < 0)
+        is_idle = isinstance(device, int) and device < 0  # None, a CPU tensor's index, needs CUDA
         if is_idle or not (callers.program_is_calling() and target.claim()):
             return original(self, device)
         original(self, -1)  # torch's "stay where you are"

@@ -110,6 +110,9 @@ def _interpreting() -> Iterator[None]:
             stack.callback(_restore, owner, dict(vars(owner)))  # older versions leave their changes behind
         if scope := interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})):
             stack.callback(scope.restore)
+        swap(
+            tl.tensor, "__index__", lambda self: int(self.handle.data.item())
+        )  # Triton 3.5's fails on new numpy
         for kernel_class in (JITFunction, interpreter.InterpretedFunction):
             swap(kernel_class, "__call__", lambda self, *a, **k: language.callee(self)(*a, **k))
         for name, ours in (("reduce", folds.reduce), ("associative_scan", folds.scan)):
