@@ -117,6 +117,18 @@ def test_layers_compile_train_and_autocast(name):
     assert all(p.grad.isfinite().all() and p.grad.any() for p in layer.parameters())
 
 
+def test_autograd_does_not_keep_every_state():
+    u, A, B, kept = torch.rand(1, 64, 1024), -torch.rand(64, 32), torch.randn(1, 32, 1024), {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        scan(u, u, A.requires_grad_(), B, B)
+    assert 0 < sum(kept.values()) < 8 * u.nbytes  # the states are 32 times u
+
+
 def test_the_old_norm_and_block_go_with_the_new():
     old, new = find("ops.triton.layernorm.RMSNorm"), find("ops.triton.layer_norm.RMSNorm")
     assert isinstance(new(4), old) and not isinstance(nn.LayerNorm(4), old)

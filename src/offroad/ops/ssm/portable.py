@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from offroad.ops._indexing import put_where, spread, take_rows
+from offroad.ops._modes import in_transform, needing_gradients
 from offroad.ops.ssm import chunks
 from offroad.ops.ssm.call import Call, as_given, with_all_axes
 from offroad.ops.ssm.validate import check_values
@@ -56,6 +58,14 @@ def _unexpanded(x: Tensor, *axes: int) -> Tensor:
     return x
 
 
+def _by_tokens_twice(chunk: chunks.Chunk, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Runs again in backward. Autograd would keep every token's state, also for inference that omits no_grad."""
+    return checkpoint(
+        lambda state, *fields: chunks.by_tokens(chunks.Chunk(*fields), state),
+        state, *chunk, use_reentrant=False, preserve_rng_state=False,
+    )  # fmt: skip
+
+
 class _Scan:
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -76,6 +86,8 @@ class _Scan:
         else:
             self.advance = chunks.by_tokens
             self.size = min(max(room // (channels * call.B.shape[3]), 1), _LONGEST_CHUNK)
+            if tokens > max(self.size, 16) and needing_gradients(call) and not in_transform():
+                self.advance, self.size = _by_tokens_twice, max(self.size, 16)
 
     def run(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         call, outputs = self.call, []
