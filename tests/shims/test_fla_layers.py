@@ -42,6 +42,8 @@ def test_short_convolution_writes_its_cache_only_in_a_step(width):
         close(conv(x[:, 2:], cache=cache)[0], want[:, 2:])
         assert torch.equal(cache, before)
         close(conv(x[:, 2:3], x[:, :1], cache=cache)[0], want[:, 2:3] + x[:, :1])
+        update = find("modules.convolution.causal_conv1d_update")
+        close(update(x[:, :1], None, None, conv.weight[:, 0], conv.bias, "silu")[0], want[:, :1])
     close(y, want[:, :2])
     close(cache, functional.pad(x[:, :3].mT, (width - 3, 0)))
 

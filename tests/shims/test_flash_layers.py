@@ -233,3 +233,10 @@ def test_sampling_keeps_the_right_tokens(options, tokens):
 
     logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(500, 4)
     assert set(sample(logits, **options).tolist()) == tokens
+
+
+@torch.no_grad()
+def test_a_block_compiles_whole():
+    mixer = partial(MHA, num_heads=4, num_heads_kv=2, causal=True, rotary_emb_dim=8, use_flash_attn=True)
+    block, x = randomise(Block(64, mixer, fused_dropout_add_ln=True)), torch.randn(2, 5, 64)
+    close(torch.compile(block, fullgraph=True, backend="aot_eager")(x)[0], block(x)[0])

@@ -1,6 +1,7 @@
 """FlashAttention as its older releases had it, and the packages beside it."""
 
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -79,6 +80,7 @@ def test_the_causal_corner_follows_the_version(version, corner, play, backend):
 def test_parameters(version, name, tail, play):
     play(f"flash-attn=={version}")
     assert " ".join(inspect.signature(interface(name)).parameters).endswith(tail)
+    assert pickle.loads(pickle.dumps(interface(name))) is interface(name)
 
 
 def test_older_results(play):

@@ -104,5 +104,6 @@ def function(name: str, version: str) -> Callable[..., Any]:
         return out, lse, *rest
 
     del older.__wrapped__
+    older.__module__ = "offroad.shims.flash_attn.flash_attn_interface"  # where pickle finds this form
     older.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return older

@@ -73,13 +73,17 @@ def causal_conv1d(
 
 def causal_conv1d_update(
     x: Tensor,
-    cache: Tensor,
+    cache: Tensor | None,
     residual: Tensor | None = None,
     weight: Any = None,
     bias: Tensor | None = None,
     activation: str | None = None,
-) -> tuple[Tensor, Tensor]:
-    """One token for each row of `cache`, which changes in place."""
+) -> tuple[Tensor, Tensor | None]:
+    """One token for each row of `cache`, which changes in place. Older layers pass None for no history."""
+    if cache is None:
+        check_rank("weight", weight, 2, "dim, width")
+        empty = x.new_zeros(x.numel() // len(weight), *weight.shape)
+        return causal_conv1d_update(x, empty, residual, weight, bias, activation)[0], None
     check_rank("cache", cache, 3, "batch, dim, width")
     if x.numel() != cache.shape[:2].numel():
         raise InputError(

@@ -20,7 +20,9 @@ def rotary_embedding(
     seqlen_offsets: Tensor | int = 0,
     cu_seqlens: Tensor | None = None,
     chunk_indices: Tensor | None = None,
+    max_seqlen: int | None = None,
 ) -> Tensor:
+    """`chunk_indices`, and the `max_seqlen` of older releases, plan a launch."""
     if cu_seqlens is None:
         return flash.apply_rotary_emb(x, cos, sin, interleaved, inplace, seqlen_offsets)
     if x.dim() != 4 or len(x) != 1:
