@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from traceback import walk_tb
 from types import ModuleType
 from typing import Any
 
@@ -127,7 +128,7 @@ class _Watching(Loader):
             with _running(spec.name):
                 self._real.exec_module(module)
         except (Exception, SystemExit) as error:
-            if not _may_stand_in(spec.name):
+            if not _may_stand_in(spec.name) or _breaks_package(spec.name, error):
                 raise
             first_line = next(iter(str(error).splitlines()), "")
             _replace_broken(spec.name, f"{type(error).__name__}: {first_line}")
@@ -149,6 +150,14 @@ def _running(name: str) -> Iterator[None]:
     finally:
         _loading.remove(name)
         sys.modules.update(hidden)
+
+
+def _breaks_package(name: str, error: BaseException) -> bool:
+    """Whether a submodule failed on its extension while its package was loading. That is replaced whole."""
+    if name.partition(".")[0] not in _loading:
+        return False
+    modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
+    return any(module in catalog.EXTENSIONS for module in (getattr(error, "name", None), *modules))
 
 
 def _replace_broken(name: str, reason: str) -> None:
