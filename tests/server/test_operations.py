@@ -3,11 +3,12 @@
 import json
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from support.server import ENDLESS, HOP, KEY, SPEECH, TEXT, Server, agree, alone, pcm, refused, until
+from support.server import ENDLESS, HOP, KEY, SPEECH, TEXT, Server, agree, alone, pcm, refused, until, wav
 
 # The seed 13 fails at its third frame and 14 at its first. After 15, the device never works again.
 FAULTS = """
@@ -35,6 +36,18 @@ def gated(*arguments):
     return load(*arguments)
 
 _model.load = gated
+"""
+# So that the end of a short response waits in the server, as that of a long one does.
+NARROW = """
+import socket
+from offroad.speech.server import process
+listen, process._LAST_BYTES_SECONDS = process._listen, 0.1
+
+def narrow(*arguments):
+    (listener := listen(*arguments)).setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    return listener
+
+process._listen = narrow
 """
 BULKY = {"input": TEXT, "response_format": "pcm", "speed": 0.25, "sample_rate": 96000}
 
@@ -123,13 +136,16 @@ def test_a_full_queue_failures_and_a_lost_device(tmp_path):
 
 def test_requests_wait_for_the_model_and_sigterm_drains(tmp_path):
     gated = GATED.format(gate=str(gate := tmp_path / "gate"))
-    with Server(tmp_path, "--slots", 1, prelude=gated) as server, ThreadPoolExecutor() as pool:
+    with Server(tmp_path, "--slots", 1, prelude=gated + NARROW) as server, ThreadPoolExecutor() as pool:
         refused(server.get("/ready"), 503, None, "loading")
         assert server.get("/health").is_success
         early = pool.submit(server.samples)
         server.settles(waiting=1)
         gate.touch()
         agree(early.result(), alone())
+        behind = unread(server, input=TEXT, seed=1, max_new_tokens=60, stream=False)
+        behind.recv(1, socket.MSG_PEEK)
+        server.settles(open=0)
 
         with server.streaming():
             queued = pool.submit(server.samples, max_new_tokens=100, stream=True)
@@ -139,6 +155,9 @@ def test_requests_wait_for_the_model_and_sigterm_drains(tmp_path):
             refused(server.speak(), 503, None, "shutting down")
             assert server.get("/health").is_success
         agree(queued.result(), alone(max_frames=100))
+        time.sleep(1)
+        with behind, behind.makefile("rb") as response:
+            agree(wav(response.read().partition(b"\r\n\r\n")[2]), alone(max_frames=60))
         assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
 
 

@@ -18,6 +18,12 @@ def silence(seconds, rate=8000):
     return data_url(data.getvalue())
 
 
+def unscaled():
+    """16-bit values saved as floats."""
+    soundfile.write(data := io.BytesIO(), np.full(800, 20000.0), 8000, "FLOAT", format="WAV")
+    return data_url(data.getvalue())
+
+
 @pytest.fixture
 def busy(server):
     with server.streaming() as pieces:
@@ -45,6 +51,7 @@ def test_fields(busy):
         ({"ref_audio": "data:audio/wav;base64,?", "ref_text": "One."}, "not base64"),
         ({"ref_audio": data_url(b"words"), "ref_text": "One."}, "cannot be read"),
         ({"ref_audio": data_url(b"\0\0\0\x20ftypM4A broken"), "ref_text": "One."}, "cannot be read"),
+        ({"ref_audio": unscaled(), "ref_text": "One."}, "as large as 20000"),
         ({"ref_audio": silence(1000), "ref_text": "One."}, "120 seconds"),
         ({"ref_audio": silence(0.1, 600_000), "ref_text": "One."}, "384,000"),
         ({"ref_audio": data_url(encoded(np.zeros(968_000), 8000, "matroska", "flac")), "ref_text": "."}, "120 seconds"),

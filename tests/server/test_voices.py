@@ -1,17 +1,20 @@
 """The folder of voices. Folders laid out as they are here must always open."""
 
+import asyncio
 import io
 import os
 import threading
 
+import httpx
 import msgpack
 import pytest
 import soundfile
 from support.server import RECORDINGS, TEXT, agree, alone, encoded, refused, wav
 
 from offroad.speech import Reference
-from offroad.speech.server import voices
+from offroad.speech.server import app, limits, voices
 from offroad.speech.server.references import Recordings
+from offroad.speech.server.service import Service, Settings
 
 
 def lay_out(folder, files):
@@ -97,6 +100,86 @@ def test_stock_names_select_the_default(server):
             agree(server.samples(voice=voice), alone([Reference(RECORDINGS[0], "One.")]))
     finally:
         server.delete("/v1/audio/voices/default")
+
+
+def test_a_stock_name_never_hides_a_broken_voice(server, tmp_path):
+    lay_out(server.voices, {"echo/a.wav": RECORDINGS[0], "echo/a.txt": b"One."})
+    refused(server.speak(voice="echo"), 400, "voice", "echo/a.wav has no transcript: put it in a.lab")
+    (server.voices / "sage").symlink_to(tmp_path / "unmounted")
+    refused(server.speak(voice="sage"), 400, "voice", "cannot be read")
+    (server.voices / "onyx").mkdir()  # as Fish's server leaves it
+    agree(server.samples(voice="onyx"), alone())
+
+
+def test_renaming_a_link_overwrites_nothing(server, tmp_path):
+    for name in ("link1", "link2"):
+        lay_out(tmp_path, {f"{name}/a.wav": RECORDINGS[0], f"{name}/a.lab": name.encode()})
+        (server.voices / name).symlink_to(tmp_path / name)
+    lay_out(server.voices, {"LICENSE": b"x", "folder/a.txt": b"x"})
+    (server.voices / "empty").mkdir()
+
+    def rename(name):
+        return server.post(
+            "/v1/references/update", json={"old_reference_id": "link1", "new_reference_id": name}
+        )
+
+    for taken in ("link2", "LICENSE", "folder"):
+        refused(rename(taken), 409)
+    assert rename("empty").is_success and (server.voices / "empty/a.lab").read_text() == "link1"
+
+
+def test_a_form_is_never_misread(server):
+    twice = [("audio_sample", recording) for recording in RECORDINGS]
+    response = server.post("/v1/audio/voices", data={"name": "form", "ref_text": "One."}, files=twice)
+    refused(response, 400, "audio_sample", "more than once")
+    refused(upload(server, "form", text="Раз.".encode("cp1251")), 400, "ref_text", "UTF-8")
+    assert upload(server, "form", text="Раз.").is_success
+    assert (server.voices / "form/sample.lab").read_text("utf-8") == "Раз."
+
+
+def test_the_folder_may_be_removed(tmp_path):
+    store = voices.Voices(tmp_path / "voices", Recordings())
+    (tmp_path / "voices").rmdir()
+    assert store.names() == [] and store.load("a") is None
+    store.add("a", RECORDINGS[0], Reference(RECORDINGS[0], "One."), False)
+    assert store.names() == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "file"),
+    [
+        ("/v1/audio/voices", {"name": "a", "ref_text": "One."}, "audio_sample"),
+        ("/v1/references/add", {"id": "a", "text": "One."}, "audio"),
+    ],
+)
+def test_uploads_that_wait_to_be_stored_are_bounded(tmp_path, monkeypatch, path, fields, file):
+    monkeypatch.setattr(limits, "ARRIVING_BYTES", 300_000)
+    service = Service(Settings("model", 1, 1, 100, tmp_path, None))
+    storing, go_on = threading.Event(), threading.Event()
+    service.add_voice = lambda *_: storing.set() or go_on.wait(10)
+
+    async def three_uploads():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app.create(service))) as client:
+
+            def post():
+                return client.post(f"http://127.0.0.1{path}", data=fields, files={file: bytes(200_000)})
+
+            first = asyncio.create_task(post())
+            await asyncio.to_thread(storing.wait, 60)
+            second = await post()
+            go_on.set()
+            return [response.status_code for response in (await first, second, await post())]
+
+    assert asyncio.run(three_uploads()) == [200, 503, 200]
+
+
+def test_an_unforeseen_failure_says_that_the_connection_closes(tmp_path):
+    service = Service(Settings("model", 1, 1, 100, tmp_path, None))
+    service.voices = None
+    transport = httpx.ASGITransport(app.create(service), raise_app_exceptions=False)
+    response = asyncio.run(httpx.AsyncClient(transport=transport).get("http://127.0.0.1/v1/audio/voices"))
+    refused(response, 500)
+    assert response.headers["connection"] == "close"
 
 
 def test_fish_routes(server):

@@ -23,6 +23,7 @@ SAMPLE_RATE = 44100
 MOST_REFERENCE_SECONDS = 120  # for all the references of one request
 _HOP = 2048  # samples in a frame
 _HIGHEST_RATE = 384_000
+_LOUDEST = 100  # times full scale, which a floating-point file may rightly exceed a little
 
 # Suffix: libsndfile's format and subtype, and the sample rate. Opus has no 44.1 kHz.
 FORMATS = {
@@ -77,6 +78,8 @@ def _read(audio: str | os.PathLike[str] | bytes, name: str) -> Tensor:
         ) from error
     if not np.isfinite(samples).all():
         raise InputError(f"{name} has samples that are not finite")
+    if (peak := np.abs(samples).max(initial=0)) > _LOUDEST:
+        raise InputError(f"{name} has samples as large as {peak:g}: scale them to between -1 and 1")
     if rate != SAMPLE_RATE:
         samples = soxr.resample(samples, rate, SAMPLE_RATE)
     if len(samples) == 0:

@@ -109,7 +109,8 @@ async def _as_response(request: Request, error: Exception) -> Response:
     elif isinstance(error, ClientDisconnect):
         error = ApiError("the body ended early")
     elif not isinstance(error, ApiError):
-        error = ApiError("the server failed: its log says why", None, 500)
+        # uvicorn closes the connection after this, so a client must not use it again.
+        error = ApiError("the server failed: its log says why", None, 500, None, {"Connection": "close"})
     return error.response(request.scope["path"])
 
 

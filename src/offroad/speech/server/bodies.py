@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Annotated, Any, ClassVar, Self
 
 import msgpack
@@ -83,6 +84,16 @@ class Reader:
             self._arriving -= len(body)
         return bytes(body)
 
+    @asynccontextmanager
+    async def held(self, request: Request) -> AsyncIterator[bytes]:
+        """For a route with no queue to bound it: the body counts as arriving until the work is done."""
+        body = await self.read(request)
+        self._arriving += len(body)
+        try:
+            yield body
+        finally:
+            self._arriving -= len(body)
+
 
 def parse(body: bytes, headers: Headers) -> object:
     """msgpack if the request says so, and otherwise JSON, since `curl -d` calls everything a form."""
@@ -120,6 +131,12 @@ async def form(body: bytes, headers: Headers) -> dict[str, str | bytes]:
     except (MultiPartException, ValueError) as error:
         raise ApiError(f"the body is not a valid form: {getattr(error, 'message', error)}") from None
     try:
+        for name, part in parts.items():
+            if len(parts.getlist(name)) > 1:
+                raise ApiError(f"{name}: it is given more than once", name)
+            # The parser reads what is not UTF-8 as Latin-1, whatever it is.
+            if isinstance(part, str) and not part.isascii() and part.encode() not in body:
+                raise ApiError(f"{name}: it is not UTF-8 text", name)
         return {name: part if isinstance(part, str) else await part.read() for name, part in parts.items()}
     finally:
         await parts.close()

@@ -1,7 +1,8 @@
 """Fish's own API, as its server and its SDK have it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgpack
@@ -104,12 +105,14 @@ def _success(request: Request, message: str, **fields: Any) -> Response:
     return Response(msgpack.packb(answer), media_type="application/msgpack")
 
 
-async def _fields(request: Request) -> object:
+@asynccontextmanager
+async def _fields(request: Request) -> AsyncIterator[object]:
     service: Service = request.app.state.service
-    body = await service.bodies.read(request)
-    if request.headers.get("content-type", "").lower().startswith("multipart/"):
-        return await bodies.form(body, request.headers)
-    return await service.in_thread(bodies.parse, body, request.headers)
+    async with service.bodies.held(request) as body:
+        if request.headers.get("content-type", "").lower().startswith("multipart/"):
+            yield await bodies.form(body, request.headers)
+        else:
+            yield await service.in_thread(bodies.parse, body, request.headers)
 
 
 @router.post("/v1/tts")
@@ -127,17 +130,19 @@ async def list_references(request: Request) -> Response:
 @router.post("/v1/references/add")
 async def add_reference(request: Request) -> Response:
     service: Service = request.app.state.service
-    asked = _Addition.of(await _fields(request))
-    await service.in_thread(
-        service.add_voice, asked.id, asked.audio, asked.text, ("id", "audio", "text"), False
-    )
+    async with _fields(request) as fields:
+        asked = _Addition.of(fields)
+        await service.in_thread(
+            service.add_voice, asked.id, asked.audio, asked.text, ("id", "audio", "text"), False
+        )
     return _success(request, "The voice is added.", reference_id=asked.id)
 
 
 @router.delete("/v1/references/delete")
 async def delete_reference(request: Request) -> Response:
     service: Service = request.app.state.service
-    asked = _Deletion.of(await _fields(request))
+    async with _fields(request) as fields:
+        asked = _Deletion.of(fields)
     with blaming("reference_id"):
         await service.in_thread(service.voices.delete, asked.reference_id)
     return _success(request, "The voice is deleted.", **asked.model_dump())
@@ -146,7 +151,8 @@ async def delete_reference(request: Request) -> Response:
 @router.post("/v1/references/update")
 async def rename_reference(request: Request) -> Response:
     service: Service = request.app.state.service
-    asked = _Renaming.of(await _fields(request))
+    async with _fields(request) as fields:
+        asked = _Renaming.of(fields)
     with blaming("old_reference_id or new_reference_id"):
         await service.in_thread(service.voices.rename, asked.old_reference_id, asked.new_reference_id)
     return _success(request, "The voice is renamed.", **asked.model_dump())

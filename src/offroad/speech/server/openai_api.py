@@ -187,9 +187,12 @@ async def list_voices(request: Request) -> dict[str, Any]:
 @router.post("/v1/audio/voices")
 async def add_voice(request: Request) -> dict[str, Any]:
     service: Service = request.app.state.service
-    asked = _Upload.of(await bodies.form(await service.bodies.read(request), request.headers))
     fields = ("name", "audio_sample", "ref_text")
-    await service.in_thread(service.add_voice, asked.name, asked.audio_sample, asked.ref_text, fields, True)
+    async with service.bodies.held(request) as body:
+        asked = _Upload.of(await bodies.form(body, request.headers))
+        await service.in_thread(
+            service.add_voice, asked.name, asked.audio_sample, asked.ref_text, fields, True
+        )
     voice = {"name": asked.name, "created_at": int(time.time())}
     # vllm-omni's clients read `voice`, and OpenAI's the rest.
     return {"success": True, "voice": voice, "id": asked.name, "object": "audio.voice", **voice}

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -15,7 +16,7 @@ from offroad.speech.server import app, limits
 from offroad.speech.server.service import Service, Settings
 from offroad.speech.server.worker import Worker, log
 
-_LAST_BYTES_SECONDS = 10  # once all audio is handed over, for the connections to close
+_LAST_BYTES_SECONDS = 10  # once all audio is sent, for the other routes to answer
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -36,6 +37,7 @@ class Server(uvicorn.Server):
         self._service, self._listener = Service(settings), _listen(host, port)
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{self._listener.getsockname()[1]}"
         self._failure: Exception | None = None
+        self._flush_by: float | None = None
         super().__init__(
             uvicorn.Config(
                 app.create(self._service), lifespan="off", http="h11", ws="none", log_config=None, access_log=False,
@@ -88,4 +90,16 @@ class Server(uvicorn.Server):
         self._service.draining = True
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or (self._service.draining and not self._service.jobs)
+        return await super().on_tick(counter) or (self._service.draining and self._drained())
+
+    def _drained(self) -> bool:
+        """A response's end waits in this process for as long as its listener is behind."""
+        if self._service.jobs:
+            return False
+        self._flush_by = self._flush_by or time.monotonic() + limits.STALL_SECONDS
+        unsent = any(each.transport.get_write_buffer_size() for each in self.server_state.connections)
+        return not unsent or time.monotonic() > self._flush_by
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if not self.force_exit:  # from Python 3.12 it waits for open connections even when forced
+            await super().shutdown(sockets)

@@ -126,7 +126,7 @@ class Service:
                 return stored
             if is_stock(name):
                 return self.voices.load(DEFAULT_VOICE) or []
-        message = f"{param}: there is no voice {name!r}; a voice needs a recording with a .lab transcript"
+        message = f"{param}: there is no voice {name!r}; a voice is a folder with a recording and its .lab transcript"
         raise ApiError(message, param, code="voice_not_found")
 
     def add_voice(

@@ -43,7 +43,12 @@ class Voices:
     def names(self) -> list[str]:
         if (folder := self._folder) is None:
             return []
-        return sorted(name for name in os.listdir(folder) if _is_name(name) and _pairs(folder / name))
+        try:
+            return sorted(name for name in os.listdir(folder) if _is_name(name) and _pairs(folder / name))
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise ApiError(f"the voices folder cannot be read: {error.strerror}", None, 500) from error
 
     def load(self, name: str) -> list[Reference | Codes] | None:
         """None if there is no such voice."""
@@ -56,6 +61,8 @@ class Voices:
             before = _identity(path)
             try:
                 found = references.gather(self._read(path, *pair) for pair in _pairs(path))
+                if not found:
+                    _check_vacant(path)
             except InputError:
                 if _identity(path) == before:
                     raise
@@ -79,7 +86,7 @@ class Voices:
             data = converted.getvalue()
         target = self._new_path(name)
         with self._aside() as aside:
-            aside.mkdir()
+            aside.mkdir(parents=True)
             for file, contents in (("sample.wav", data), ("sample.lab", reference.text.encode())):
                 (aside / file).write_bytes(contents)
                 _sync(aside / file)
@@ -168,23 +175,37 @@ def _check(name: str) -> None:
         raise InputError(f"{name[:80]!r} cannot be the name of a voice")
 
 
-def _pairs(voice: Path) -> list[tuple[Path, Path]]:
-    """Each recording that has a transcript, at any depth, in the order of their names: 2 comes before 10."""
-    pairs = []
+def _recordings(voice: Path) -> Iterator[tuple[Path, Path | None]]:
+    """Each recording, at any depth, and its transcript if it has one."""
     for folder, inner, names in os.walk(voice):
         inner[:] = filter(_is_name, inner)
         files = [
             Path(folder, name) for name in names if name[0] != "." and os.path.isfile(Path(folder, name))
         ]
         transcripts = {file.stem: file for file in files if file.suffix.lower() == ".lab"}
-        pairs += [
-            (file, transcripts[file.stem])
-            for file in files
-            if file.suffix.lower() in _AUDIO and file.stem in transcripts
-        ]
+        yield from ((file, transcripts.get(file.stem)) for file in files if file.suffix.lower() in _AUDIO)
+
+
+def _pairs(voice: Path) -> list[tuple[Path, Path]]:
+    """The recordings that have transcripts, in the order of their names: 2 comes before 10."""
+    pairs = [(recording, transcript) for recording, transcript in _recordings(voice) if transcript]
     return sorted(
         pairs, key=lambda pair: (re.sub("[0-9]+", lambda run: run[0].zfill(20), str(pair[0])), pair)
     )
+
+
+def _check_vacant(voice: Path) -> None:
+    """What was meant as a voice must not pass for none, or a stock name would silently get another voice."""
+    try:
+        os.listdir(voice)
+    except OSError as error:
+        if os.path.islink(voice) or isinstance(error, PermissionError):
+            raise InputError(f"the voice {voice.name!r} cannot be read: {error.strerror}") from error
+    for recording, transcript in _recordings(voice):
+        if transcript is None:
+            raise InputError(
+                f"{recording.relative_to(voice.parent)} has no transcript: put it in {recording.stem}.lab"
+            )
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -218,6 +239,11 @@ def _sync(path: Path) -> None:
 
 def _move(source: Path, target: Path) -> bool:
     """False if the name is taken. An empty folder, as Fish leaves for any name it is asked for, does not take it."""
+    if source.is_symlink():  # unlike a folder, it would overwrite a file or another link
+        with suppress(OSError):
+            target.rmdir()
+        if os.path.lexists(target):
+            return False
     try:
         source.rename(target)
     except OSError as error:
