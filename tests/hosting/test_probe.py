@@ -175,11 +175,11 @@ def test_without_a_cache_folder_the_verdict_still_comes(probes, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "events",
-    [[], [{"trial": "a", "seconds": 1}, {"trial": "a", "fault": "CUDA out of memory"}, {"done": True}]],
-    ids=["no device", "no memory"],
+    "why",
+    [None, "CUDA out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "No space left", "Failed to find C compiler"],
 )
-def test_a_fault_that_is_not_the_kernels_is_not_kept(events):
+def test_a_fault_that_is_not_the_kernels_is_not_kept(why):
+    events = [{"trial": "a", "seconds": 1}, {"trial": "a", "fault": why}, {"done": True}] if why else []
     faults, is_lasting = process._verdict(events, "ended")
     assert kernels.fault_of("a", faults)[1] and not is_lasting
 
@@ -189,6 +189,83 @@ def test_a_kernel_without_a_trial_follows_its_kin():
     assert kernels.fault_of("_flash_attn_forward", faults) == (True, None)
     assert kernels.fault_of("_flash_attn_varlen_backward", faults) == (True, "raised")
     assert kernels.fault_of("l2norm", {"import": None}) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("module", "kernel", "args", "subject"),
+    [
+        (
+            "flash_attn_interface", "get_scheduler_metadata",
+            (1, 1, 9, 2, 2, 64, torch.ones(1, dtype=torch.int32), torch.float16),
+            ("flash_attn_interface", "float16", [64]),
+        ),
+        (
+            "flash_attn_interface", "flash_attn_combine", (torch.ones(2, 1, 1, 1, 64), torch.ones(2, 1, 1, 1)),
+            ("flash_attn_interface", "bfloat16", [64]),
+        ),
+        ("selective_scan_cuda", "fwd", (torch.ones(1, 4, 4),), ("mamba_ssm", "float32", [])),
+    ],
+    ids=["integers", "fp32 parts", "extension"],
+)  # fmt: skip
+def test_a_helper_is_judged_by_the_kernels_that_it_serves(probes, module, kernel, args, subject):
+    routed = vendor._route(module, kernel, getattr(catalog.shim(module), kernel), (), lambda *args: "theirs")
+    assert routed(*args) == "theirs"
+    assert [(each["package"], each["dtype"], each["head_sizes"]) for each in probes] == [subject]
+
+
+def test_a_gate_has_no_head_size():
+    assert kernels.has_heads("chunk_kda") and not kernels.has_heads("fused_kda_gate")
+
+
+def test_a_new_time_limit_gets_a_new_verdict(probes, monkeypatch):
+    for limit in ("", "900", "900"):
+        monkeypatch.setenv("OFFROAD_PROBE_SECONDS", limit)
+        probe.import_fault("flash_attn")
+        probe.kernel_faults("flash_attn", torch.device("cpu"), torch.float16, (64,))
+    assert len(probes) == 4
+
+
+def test_a_frozen_program_is_not_started_again(monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    faults, is_lasting = process.run({"package": "flash_attn"})
+    assert "could not be tried" in faults[probe.THE_REST] and not is_lasting
+
+
+def test_a_kernel_is_not_blamed_for_a_call_that_ours_refuses():
+    def ours(x):
+        raise NotImplementedError
+
+    assert trials._compare(torch.neg, ours, lambda: ([torch.ones(2)], {}), torch.device("cpu"), 0) is None
+
+
+def test_a_noisy_package_beside_the_script_keeps_its_good_kernel(tmp_path):
+    files = {
+        "flash_attn/__init__.py": """
+            __version__ = "2.8.3"
+            from flash_attn.flash_attn_interface import flash_attn_func, flash_attn_varlen_func
+            """,
+        "flash_attn/flash_attn_interface.py": """
+            import os, torch
+            def flash_attn_func(*args, **kwargs):
+                os.write(1, b"\\xff" * 200_000)
+                qkv = (x.transpose(1, 2) for x in args)
+                return torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True).transpose(1, 2)
+            def flash_attn_varlen_func(*args, **kwargs):
+                os.abort()
+            """,
+        "main.py": """
+            import os, torch, offroad, flash_attn
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            q, k, v = torch.randn(3, 1, 5, 2, 16)
+            edges = torch.tensor([0, 5], dtype=torch.int32)
+            packed = flash_attn.flash_attn_varlen_func(q[0], k[0], v[0], edges, edges, 5, 5, causal=True)
+            torch.testing.assert_close(flash_attn.flash_attn_func(q, k, v, causal=True)[0], packed)
+            assert sum(row["count"] for row in offroad.report()["calls"]) == 1
+            """,
+    }
+    result = run(OFFROAD, "run", write(tmp_path, files) / "main.py", env={"XDG_CACHE_HOME": tmp_path})
+    [line] = result.stderr.splitlines()
+    assert "Aborted" in line and result.stdout == ""
 
 
 def test_a_bad_time_limit_is_refused(monkeypatch):

@@ -28,7 +28,13 @@ def patches(module: ModuleType, name: str) -> list[Patch]:
         for kernel in getattr(shim, "KERNELS", ())
         if hasattr(module, kernel.partition(".")[0])
     ] + [
-        Patch(name, missing, functools.partial(_supply, getattr(shim, missing)), "the real package lacks it", adds=True)
+        Patch(
+            name,
+            missing,
+            functools.partial(_supply, getattr(shim, missing)),
+            "the real package lacks it",
+            adds=True,
+        )
         for missing in getattr(shim, "SUPPLIED", ())
         if not hasattr(module, missing)
     ]
@@ -50,7 +56,8 @@ def _judge(module: str, kernel: str, device: Any, dtype: Any, head_sizes: tuple[
         return trusted
     if device.type == "cpu" and kernels.needs_triton(module):
         return False
-    subject = (module.partition(".")[0], device, dtype, head_sizes)
+    # An extension is tried through the package that calls it.
+    subject = (catalog.EXTENSIONS.get(module, module).partition(".")[0], device, dtype, head_sizes)
     if (faults := _verdicts.get(subject)) is None:
         if (faults := probe.kernel_faults(*subject)) is None:
             return None
@@ -79,8 +86,9 @@ def _route(
         raise Drift(f"this version has a parameter that offroad does not know, {unknown[0]}")
     # Versions differ in their order of arguments, so ours takes them by the original's names.
     order = [p.name for p in named if p.kind != p.KEYWORD_ONLY]
-    first_name = next(iter(signature_of(ours).parameters), "")
-    has_heads = kernels.has_heads(name)
+    has_heads, subject_of = kernels.has_heads(name), kernels.SUBJECTS.get(name)
+    our_order = list(signature_of(ours).parameters)
+    first_name = next(iter(our_order), "")
     known: dict[tuple[Any, ...], bool | None] = {}
 
     def works(device: Any, dtype: Any, head_size: int) -> bool:
@@ -92,6 +100,12 @@ def _route(
     works._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def keeps_original(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if subject_of is not None:
+            try:
+                subject = subject_of(dict(zip(order or our_order, args, strict=False)) | kwargs)
+            except (KeyError, AttributeError):  # a bad call, which ours explains
+                return False
+            return works(*subject)
         first = args[0] if args else kwargs.get(first_name)
         if not isinstance(first, torch.Tensor):
             tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]

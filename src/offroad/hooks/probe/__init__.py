@@ -24,6 +24,7 @@ def kernel_faults(package: str, device: Any, dtype: Any, head_sizes: tuple[int, 
         "head_sizes": list(head_sizes),
     }
     key = subject | {"driver": identity.driver(device), "files": identity.installation(package)}
+    key |= process.limits()
     if _is_capturing(device):
         return store.read(key)
     return store.read_or_find(key, lambda: process.run(subject | {"place": str(device)}))
@@ -32,7 +33,7 @@ def kernel_faults(package: str, device: Any, dtype: Any, head_sizes: tuple[int, 
 def import_fault(package: str) -> str | None:
     """How importing a package kills or hangs a process. An exception is no fault: the importer can catch it."""
     subject = {"package": package}
-    key = subject | {"files": identity.installation(package)}
+    key = subject | {"files": identity.installation(package)} | process.limits()
     return store.read_or_find(key, lambda: process.run(subject)).get("import")
 
 

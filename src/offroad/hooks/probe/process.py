@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -23,6 +24,14 @@ _CHILD = (
 _START_SECONDS = 120.0
 _LONGEST_REASON = 300
 
+# Faults of the moment or of the machine. The host may hold nearly all of the device's memory, the system
+# may kill a child for its own, and Triton needs a C compiler and room for its cache.
+_PASSING = re.compile(
+    r"out ?of ?memory|alloc_failed|cannot allocate memory|\(killed|busy or unavailable"
+    r"|no space left|quota exceeded|c compiler",
+    re.IGNORECASE,
+)
+
 
 def _chosen_limit() -> float | None:
     if not (text := os.environ.get(TIME_LIMIT)):
@@ -33,9 +42,17 @@ def _chosen_limit() -> float | None:
     raise ValueError(f"{TIME_LIMIT} must be a positive number of seconds, not {text!r}")
 
 
+def limits() -> dict[str, float]:
+    """Part of a verdict's key, so that a kernel that was too slow is tried again under a new limit."""
+    limit = _chosen_limit()
+    return {} if limit is None else {"seconds": limit}
+
+
 def run(subject: dict[str, Any]) -> tuple[dict[str, str | None], bool]:
     """Why each trial failed, or None; and whether that is the kernel's doing, and so worth keeping."""
     limit = _chosen_limit()
+    if not sys.executable or getattr(sys, "frozen", False):  # it would start the program again
+        return {THE_REST: "could not be tried: this program has no Python to start"}, False
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OFFROAD_")}
     if subject["package"] != "triton":
         environment.pop("TRITON_INTERPRET", None)  # a kernel that only runs there is far slower than ours
@@ -94,7 +111,6 @@ def _verdict(events: list[dict[str, Any]], ending: str) -> tuple[dict[str, str |
         faults[last["trial"]] = faults[THE_REST] = ending
     elif "done" not in last:
         faults[THE_REST] = f"could not be tried: the probe {ending}"
-    # The host may hold nearly all of the device's memory, and the system may kill a child for its own.
-    is_passing = any(why and ("out of memory" in why.lower() or "(Killed" in why) for why in faults.values())
+    is_passing = any(why and _PASSING.search(why) for why in faults.values())
     lines = {trial: why and " ".join(why.split())[:_LONGEST_REASON] for trial, why in faults.items()}
     return lines, ("done" in last or "seconds" in last) and not is_passing
