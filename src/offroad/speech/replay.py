@@ -23,6 +23,7 @@ class Replayed:
     def __init__(self, step: Callable[[Tensor, Any], Tensor]) -> None:
         self._step = step
         self._is_possible = True
+        self._stream: Any = None
         self.forget()
 
     def forget(self) -> None:
@@ -48,9 +49,15 @@ class Replayed:
             del self._graphs[next(iter(self._graphs))]
         graph = torch.cuda.CUDAGraph()
         pool = next((captured.graph.pool() for captured in self._graphs.values()), None)
+        if self._stream is None:  # graphs share a pool's memory only if they were captured on one stream
+            self._stream = torch.cuda.Stream()
         try:
-            # Other threads may be decoding audio meanwhile.
-            with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+            with (
+                # When a capture fails, torch does not go back to the caller's stream.
+                torch.cuda.stream(self._stream) if rows.is_cuda else nullcontext(),
+                # Other threads may be decoding audio meanwhile.
+                torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+            ):
                 result = self._step(rows, bounds)
         except RuntimeError as error:  # a capture runs nothing, so no state is half written
             self._is_possible = False

@@ -282,7 +282,10 @@ def _attend_fused(call: Call, group: _Group, tokens: range) -> Tensor | None:
     key, dtype = _arange(keys, call.q), sdpa.working_dtype(call)
     keep = (key >= begin[..., None]) & (key < end[..., None])
     k, v = _keys_and_values(call, group, keys, keep, dtype, clean_keys=True)
-    out = sdpa.masked(_queries(call, group, tokens, dtype), k, v, keep, call.score_scale)
+    q = _queries(call, group, tokens, dtype)
+    if not sdpa.can_mask(q, k):
+        return None
+    out = sdpa.masked(q, k, v, keep, call.score_scale)
     return _marked(call, part, out).transpose(1, 2)
 
 

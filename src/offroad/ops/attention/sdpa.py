@@ -9,11 +9,14 @@ from offroad.ops.attention.call import FP8, Call
 
 # torch can be asked which kernel it would run on these. Elsewhere it might build every score.
 _TELLS_ITS_CHOICE = ("cpu", "cuda", "xpu")
+_MOST_PROGRAMS = 65535  # on the axes of a GPU's grid that take the batch and the heads
 
 
 def computes(call: Call) -> bool:
     extras = (call.qv, call.alibi_slopes, call.sinks)
     is_plain = not (call.return_lse or call.softcap) and all(extra is None for extra in extras)
+    if not call.q.is_cpu and max(call.batch, call.q.shape[-2]) > _MOST_PROGRAMS:
+        return False
     # Fused kernels scale after they mask.
     return is_plain and call.q.dtype != FP8 and call.score_scale > 0 and not call.q.is_meta
 
@@ -57,6 +60,8 @@ def whole(call: Call) -> Tensor | None:
     out = scaled_dot_product_attention(
         q, k, v, is_causal=is_causal, scale=call.score_scale, enable_gqa=grouped
     )
+    if out.is_cpu and not out.abs().amax(-1).all():  # with few keys, its kernel turns a row of NaN into 0
+        return None
     by_token = out.reshape(-1, heads, queries, v.shape[-1]).transpose(1, 2)
     return call.q.new_empty(by_token.shape).copy_(by_token)
 
@@ -70,10 +75,15 @@ def _aligned(x: Tensor) -> Tensor:
 
 def takes_masks(call: Call) -> bool:
     if call.q.device.type not in _TELLS_ITS_CHOICE:
-        return True
+        return call.q.shape[-1] == call.v.shape[-1]  # nothing would say if its kernel assumes so
     dtype = working_dtype(call)
     q, v = (call.q.new_empty((1, 1, 16, x.shape[-1]), dtype=dtype) for x in (call.q, call.v))
     return _has_kernel(q, q, v, attn_mask=q.new_empty((1, 1, 16, 16)))
+
+
+def can_mask(q: Tensor, k: Tensor) -> bool:
+    """A mask is added to scores, so it cannot hide one that is not finite. To look would stall a GPU."""
+    return not q.is_cpu or bool((q.sum() + k.sum()).isfinite())
 
 
 def masked(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, scale: float) -> Tensor:

@@ -57,6 +57,11 @@ def unsupported(call: Call) -> str | None:
         > _MOST_ROWS
     ):
         return "the batch is too large"
+    if any(
+        x is not None and x.shape[-1] * x.stride(-1) >= 1 << 31
+        for x in (call.q, call.k, call.v, call.k_new, call.v_new)
+    ):
+        return "it counts the elements of one head in 32 bits"
     if in_transform() or needing_gradients(call):
         return "gradients are needed"
     if any(isinstance(value, Tensor) and type(value) not in _PLAIN for value in call):
