@@ -42,7 +42,7 @@ def _chosen_limit() -> float | None:
     raise ValueError(f"{TIME_LIMIT} must be a positive number of seconds, not {text!r}")
 
 
-def limits() -> dict[str, float]:
+def limits() -> dict[str, Any]:
     """Part of a verdict's key, so that a kernel that was too slow is tried again under a new limit."""
     limit = _chosen_limit()
     return {} if limit is None else {"seconds": limit}

@@ -31,7 +31,7 @@ def _has_kernel(q: Tensor, k: Tensor, v: Tensor, **options: object) -> bool:
         choice = torch._fused_sdp_choice(q, k, v, **options)  # type: ignore[arg-type]
     except RuntimeError:  # the program has switched off the kernels that would do
         return False
-    return choice > int(SDPBackend.MATH)
+    return bool(choice > SDPBackend.MATH.value)
 
 
 def whole(call: Call) -> Tensor | None:
