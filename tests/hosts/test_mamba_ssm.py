@@ -58,7 +58,7 @@ oracle.check(wrapper["rms_norm_forward"](u[0], weight, None), torch.rms_norm(u[0
 layer = oracle.scrambled(runpy.run_path({folder!r} + "/modules/mamba2.py")["Mamba2"](64))
 oracle.check(layer(x), oracle.mamba2(copy.deepcopy(layer).double(), x.double()))
 """
-# Without Triton the package fails to import. With it, its own layers run on offroad's kernels.
+# Without its extension the package is replaced. With that and Triton, its own layers run on offroad's kernels.
 SETUPS = {"offroad": [HOSTS / "mamba_ssm"], "mamba_ssm": [HOSTS / "mamba_ssm", UPSTREAM / "triton"]}
 
 
@@ -68,7 +68,9 @@ def results(tmp_path_factory):
     found = {}
     for owner, folders in SETUPS.items():
         saved = tmp_path_factory.mktemp(owner) / "seen.pt"
-        path = os.pathsep.join(map(str, [*folders, ROOT / "tests"]))
+        if owner == "mamba_ssm":
+            saved.with_name("selective_scan_cuda.py").touch()
+        path = os.pathsep.join(map(str, [*folders, saved.parent, ROOT / "tests"]))
         hosted(PROGRAM.format(owner=owner, saved=str(saved)), env={"PYTHONPATH": path})
         found[owner] = torch.load(saved)
     return found
