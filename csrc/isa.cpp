@@ -3,6 +3,12 @@
 #include <atomic>
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace offroad {
 
 namespace avx512 { extern const Kernels kernels; }
@@ -39,12 +45,32 @@ std::vector<Isa> detect() {
   return found;
 }
 
+// Only where they beat widening to fp32, which on Intel's CPUs and on Apple's they do not.
+bool detect_bf16_products() {
+#if defined(__x86_64__)
+  unsigned a = 0, b, c, d;
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP2) >> 14 & 1;
+#else
+  return false;
+#endif
+}
+
+const bool cpu_has_bf16_products = detect_bf16_products();
+std::atomic<bool> bf16_products_allowed{true};
 const std::vector<Isa> supported = detect();
 std::atomic<const Isa*> active{&supported.front()};
 
 }  // namespace
 
 const Kernels& active_kernels() { return *active.load()->kernels; }
+
+// The test kernels emulate them.
+bool has_bf16_products() { return bf16_products_allowed && (cpu_has_bf16_products || active.load()->name == "wide"); }
+
+void allow_bf16_products(bool allowed) { bf16_products_allowed = allowed; }
 
 std::string active_isa() { return active.load()->name; }
 

@@ -10,6 +10,8 @@ namespace offroad {
 
 const Kernels& active_kernels();
 std::string active_isa();
+bool has_bf16_products();
+void allow_bf16_products(bool allowed);  // to test and time the kernels as a CPU without them would run
 std::vector<std::string> supported_isas();  // best first
 void use_isa(const std::string& name);
 

@@ -37,10 +37,13 @@ nb::object run(nb::tuple call, int threads, bool grad_enabled) {
 
 NB_MODULE(_native, module) {
   module.def("attach_torch", attach_torch, nb::arg("torch"), nb::arg("exchange_api").none());
+  module.def("allocate_large_with", allocate_large_with);
   module.def("borrow_openmp", borrow_openmp);
   module.def("supported_isas", supported_isas);
   module.def("active_isa", active_isa);
   module.def("use_isa", use_isa);
+  module.def("has_bf16_products", has_bf16_products);
+  module.def("allow_bf16_products", allow_bf16_products);
   module.def("declines", declines);
   module.def("attention", run<attention::call>);
   module.def("conv1d", run<conv1d::call>);

@@ -41,6 +41,8 @@ TypeRow types[] = {  // in DType's order
 // These references are held for the life of the process.
 const ExchangeApi* exchange = nullptr;
 nb::handle tensor_type, parameter_type, empty_like, name_requires_grad, name_is_neg, name_new_empty, keyword_dtype;
+nb::handle large_allocator;
+constexpr double kLargeBytes = 4 << 20;
 
 enum class Storage { readable, elsewhere, opaque };
 
@@ -178,15 +180,19 @@ Range span(const Tensor& cu_seqlens, Index b, Index total) {
 }
 
 Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, const Index* shape, int rank) {
-  if (dtype == like.dtype && std::equal(shape, shape + rank, like.shape, like.shape + like.rank) &&
+  double bytes = size_of(dtype);
+  for (int i = 0; i < rank; ++i) bytes *= shape[i];
+  const bool is_large = bytes >= kLargeBytes && large_allocator;
+  if (!is_large && dtype == like.dtype && std::equal(shape, shape + rank, like.shape, like.shape + like.rank) &&
       like.is_contiguous()) {
     owner = empty_like(like.object);  // cheaper: it has no sizes to parse
   } else {
     const nb::object sizes = checked(PyTuple_New(rank));
     for (int i = 0; i < rank; ++i) PyTuple_SET_ITEM(sizes.ptr(), i, nb::int_(shape[i]).release().ptr());
     PyObject* arguments[] = {like.object.ptr(), sizes.ptr(), types[int(dtype)].object.ptr()};
-    owner = checked(PyObject_VectorcallMethod(name_new_empty.ptr(), arguments, 2,
-                                              dtype == like.dtype ? nullptr : keyword_dtype.ptr()));
+    owner = checked(is_large ? PyObject_Vectorcall(large_allocator.ptr(), arguments, 3, nullptr)
+                             : PyObject_VectorcallMethod(name_new_empty.ptr(), arguments, 2,
+                                                         dtype == like.dtype ? nullptr : keyword_dtype.ptr()));
   }
   Tensor result;
   // A torch function mode could hand back anything.
@@ -249,6 +255,8 @@ void attach_torch(nb::handle torch, nb::handle exchange_api) {
     if (api->major == 1 && api->describe) exchange = api;
   }
 }
+
+void allocate_large_with(nb::object function) { large_allocator = function.release(); }
 
 const char* declines(nb::tuple call, bool grad_enabled) {
   for (nb::handle field : call) {

@@ -82,6 +82,9 @@ class Fields {
 // `exchange_api` is torch's DLPack capsule, or None to read tensors through their attributes.
 void attach_torch(nb::handle torch, nb::handle exchange_api);
 
+// `function(like, shape, dtype)` then gives the results of several megabytes.
+void allocate_large_with(nb::object function);
+
 // Why raw pointers cannot serve this call, or null. An op finds the same as it reads its fields.
 const char* declines(nb::tuple call, bool grad_enabled);
 

@@ -11,22 +11,44 @@ namespace {
 
 bool has_adjacent_items(const Tensor& x) { return x.shape[0] == 0 || x.shape[1] < 2 || x.stride[1] == size_of(x.dtype); }
 
-void run(Problem& p, int allowed) {
-  const Kernels& kernels = active_kernels().linear;
-  const Scratch scratch(kernels.staged_bytes(p));
+// Rows are staged some at a time, so that the staged copy stays small and in cache.
+constexpr Index kMostStagedItems = 1 << 21, kLeastPanelRows = 12;
+
+void run_rows(Problem& p, const Kernel& kernel, int allowed) {
+  const int threads = threads_for(double(p.rows + 3) * p.outputs * p.depth, allowed);
+  const size_t staged = round_up(kernel.staged_bytes(p), 64), each = round_up(kernel.scratch_bytes(p), 64);
+  const Scratch scratch(staged + threads * each);
   p.staged = scratch.data();
-  parallel_for(p.rows, threads_for(16.0 * p.rows * p.depth, allowed), [&](Index row, int) { kernels.stage(p, row); });
+  parallel_for(ceil_div(p.rows, kernel.staged_rows), threads_for(16.0 * p.rows * p.depth, allowed),
+               [&](Index group, int) { kernel.stage(p, group); });
 
   // Tasks shrink, so that long streams come first and threads still finish together.
-  const int threads = threads_for(double(p.rows + 3) * p.outputs * p.depth, allowed);
-  constexpr int kMostTasks = 1024;
-  Index edges[kMostTasks + 1] = {0}, tasks = 0;
-  for (; edges[tasks] < p.outputs; ++tasks) {
-    const Index left = p.outputs - edges[tasks], least = ceil_div(p.outputs, lesser(32 * threads, kMostTasks));
-    const Index size = threads == 1 ? left : greater(left / (2 * threads), least);
-    edges[tasks + 1] = edges[tasks] + lesser(round_up(size, kernels.output_step), left);
+  constexpr int kMostParts = 1024;
+  const Index blocks = ceil_div(p.rows, kernel.task_rows);
+  Index edges[kMostParts + 1] = {0}, parts = 0;
+  for (; edges[parts] < p.outputs; ++parts) {
+    const Index left = p.outputs - edges[parts], least = ceil_div(p.outputs, lesser(32 * threads, kMostParts));
+    const Index size = threads == 1 || blocks >= 8 * threads ? left : greater(left / (2 * threads), least);
+    edges[parts + 1] = edges[parts] + lesser(round_up(size, kernel.output_step), left);
   }
-  parallel_for(tasks, threads, [&](Index task, int) { kernels.multiply(p, {edges[task], edges[task + 1]}); });
+  parallel_for(parts * blocks, threads, [&](Index task, int thread) {
+    const Index part = task / blocks, first = task % blocks * kernel.task_rows;
+    kernel.multiply(p, {first, lesser(first + kernel.task_rows, p.rows)}, {edges[part], edges[part + 1]},
+                    p.staged + staged + thread * each);
+  });
+}
+
+void run(const Problem& whole, bool steady, int allowed) {
+  const Kernels& kernels = active_kernels().linear;
+  const Kernel& kernel = steady || whole.rows < kLeastPanelRows ? kernels.dots : kernels.panels;
+  const Index most = greater(kMostStagedItems / round_up(whole.depth, kBlock) / 256, 1) * 256;
+  for (Index first = 0; first < whole.rows; first += most) {
+    Problem p = whole;
+    p.rows = lesser(most, whole.rows - first);
+    for (Matrix* rows : {&p.x, &p.gate, &p.out})
+      if (rows->data) rows->data += first * rows->row;
+    run_rows(p, kernel, allowed);
+  }
 }
 
 }  // namespace
@@ -35,8 +57,10 @@ nb::object call(Fields in, int threads) {
   const Tensor x = in.tensor(), weight = in.tensor(), scales = in.tensor(), multipliers = in.tensor(), bias = in.tensor();
   const Tensor gate = in.tensor();
   const DType dtype = in.skip_none() ? x.dtype : in.dtype();
+  const bool steady = in.flag();
   require(x.is_float() && x.rank == 2 && x.shape[1] > 0 && weight.rank == 2 && is_float(dtype));
   Problem p{};
+  p.has_pair_products = has_bf16_products();
   p.rows = x.shape[0], p.depth = x.shape[1], p.outputs = weight.shape[0];
   const Index blocks = ceil_div(p.depth, kBlock);
   if (multipliers) {
@@ -55,7 +79,7 @@ nb::object call(Fields in, int threads) {
   p.scales = scales.matrix(), p.bias = bias.matrix(), p.out = allocate(out, x, dtype, {p.rows, p.outputs}).matrix();
   if (p.rows > 0 && p.outputs > 0) {
     nb::gil_scoped_release unlocked;
-    run(p, threads);
+    run(p, steady, threads);
   }
   return nb::make_tuple(out);
 }

@@ -1,4 +1,4 @@
-// A validated product of a few rows with a large weight matrix, whose rows are read where they lie.
+// A validated product of some rows with a large weight matrix, whose rows are read where they lie.
 #pragma once
 
 #include "types.h"
@@ -15,14 +15,21 @@ struct Problem {
   Matrix x, gate, weight, multipliers, scales, bias, out;
   Weights format;
   Index rows, outputs, depth;
+  bool has_pair_products;  // in this CPU, for bf16
   char* staged;  // x, as the kernel wants it
 };
 
-struct Kernels {
-  Index output_step;  // tasks should hold a multiple of this many outputs
+struct Kernel {
+  Index staged_rows;             // that one call of `stage` takes
+  Index task_rows, output_step;  // a task has at most that many rows, and best a multiple of that many outputs
   size_t (*staged_bytes)(const Problem&);
-  void (*stage)(const Problem&, Index row);
-  void (*multiply)(const Problem&, Range outputs);
+  size_t (*scratch_bytes)(const Problem&);  // for each thread
+  void (*stage)(const Problem&, Index group);
+  void (*multiply)(const Problem&, Range rows, Range outputs, char* scratch);
+};
+
+struct Kernels {
+  Kernel dots, panels;
 };
 
 }  // namespace offroad::linear

@@ -1,4 +1,4 @@
-// The two kinds of arithmetic, and how each weight format is unpacked for them inside the inner loop.
+// The kinds of arithmetic, and how each weight format is unpacked for them inside the inner loop.
 #pragma once
 
 #include "formats.h"
@@ -15,7 +15,36 @@ struct FloatMath {
   using Operand = Vec;
   using Sum = Vec;
   static constexpr Index kItems = kLanes, kSpan = 512;  // of x: in a vector, and between visits to the totals
+  static constexpr bool kScaled = false;
+  INLINE Operand broadcast(const float* step) { return splat(*step); }
   INLINE Sum multiply_add(Sum sum, Operand a, Operand b) { return sum + a * b; }
+  INLINE Vec add_to(Vec total, Sum sum, float) { return total + sum; }
+};
+
+// bf16 times bf16, two products a lane, summed in fp32. The instructions are written out, so that one build
+// serves CPUs with and without them.
+#if defined(OFFROAD_ISA_AVX512) || defined(OFFROAD_ISA_NEON) || defined(OFFROAD_ISA_WIDE)
+constexpr bool kHasPairMath = true;
+#else
+constexpr bool kHasPairMath = false;
+#endif
+
+struct PairMath {
+  using Operand = UVec;
+  using Sum = Vec;
+  static constexpr Index kItems = 2 * kLanes, kSpan = 1024;
+  static constexpr bool kScaled = false;
+  INLINE Operand broadcast(const float* step) { return UVec{} + read<uint32_t>(step); }
+  INLINE Sum multiply_add(Sum sum, Operand a, Operand b) {
+#if defined(OFFROAD_ISA_AVX512)
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(OFFROAD_ISA_NEON)
+    asm(".arch armv8.2-a+dotprod+bf16\n bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+#else
+    sum += (Vec)(a << 16) * (Vec)(b << 16) + (Vec)(a & 0xffff0000u) * (Vec)(b & 0xffff0000u);
+#endif
+    return sum;
+  }
   INLINE Vec add_to(Vec total, Sum sum, float) { return total + sum; }
 };
 
@@ -32,6 +61,7 @@ struct ShortMath {
   using Operand = Shorts;
   using Sum = IVec;
   static constexpr Index kItems = 2 * kLanes, kSpan = 64 * kLanes;
+  static constexpr bool kScaled = true;
   INLINE Sum multiply_add(Sum sum, [[maybe_unused]] Operand a, [[maybe_unused]] Operand b) {
 #if defined(OFFROAD_ISA_AVX512)
     if constexpr (Vnni) asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -69,6 +99,11 @@ struct FloatWeights {
   }
 };
 
+struct PairWeights {
+  static constexpr Index kBits = 16;
+  INLINE void unpack(const char* row, const char*, Index k, UVec (&to)[1]) { to[0] = read<UVec>(row + 2 * k); }
+};
+
 struct Int8Weights {
   static constexpr Index kBits = 8;
   template <class Operands>
@@ -90,5 +125,16 @@ struct Int4Weights {
     as_operands((Shorts)((Unsigned)codes * read<uint16_t>(multipliers + k / kGroup * 2)), to);
   }
 };
+
+template <class Use>
+INLINE void with_weights(Weights format, Use use) {
+  switch (format) {
+    case Weights::f32: return use(FloatWeights<F32>{});
+    case Weights::bf16: return use(FloatWeights<BF16>{});
+    case Weights::f16: return use(FloatWeights<F16>{});
+    case Weights::int8: return use(Int8Weights{});
+    case Weights::int4: return use(Int4Weights{});
+  }
+}
 
 }  // namespace offroad::OFFROAD_ISA

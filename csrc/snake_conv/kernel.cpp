@@ -7,9 +7,19 @@ namespace {
 
 using namespace snake_conv;
 
-constexpr int kRows = kTileStep, kVectors = kRegisters == 32 ? 4 : 2, kPanel = kVectors * kLanes;
+constexpr int kRows = kTileStep, kMostVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kInfinite = kPoints - 1;  // the last point
-static_assert(kChannelStep % kPanel == 0 && kMostTiles % kRows == 0);
+static_assert(kChannelStep % (2 * kLanes) == 0 && kMostTiles % kRows == 0);
+
+// Outputs go in panels of the most vectors that divide the channels.
+template <class Use>
+void with_vectors(const Problem& p, Use use) {
+  if constexpr (kMostVectors == 4) {
+    if (p.channels % (4 * kLanes) == 0) return use(std::integral_constant<int, 4>{});
+    if (p.channels % (3 * kLanes) == 0) return use(std::integral_constant<int, 3>{});
+  }
+  use(std::integral_constant<int, 2>{});
+}
 
 struct Transforms {
   float input[kPoints][kPoints] = {}, weight[kPoints][kTile] = {}, output[kTile][kPoints] = {};
@@ -59,39 +69,40 @@ struct Buffers {
 
   Buffers(Arena& arena, const Problem& p)
       : input_pitch((kMostTiles + p.groups) * p.channels + 16),
-        product_pitch(kMostTiles * kPanel + 16),
+        product_pitch(kMostTiles * kMostVectors * kLanes + 16),
         activated(arena.take((kMostTiles + p.groups) * kTile * p.channels)),
         inputs(arena.take(kPoints * input_pitch)),
         products(arena.take(kPoints * product_pitch)),
-        taps(arena.take(p.taps * kLanes * kPanel)) {}
+        taps(arena.take(p.taps * kLanes * kMostVectors * kLanes)) {}
 };
 
 // The (group, input channel, kPanel outputs) matrix of one point.
+template <int kVectors, int kPanel = kVectors * kLanes>
 float* panel_of(const Problem& p, Index output, int point) {
   return p.packed + (output * kPoints + point * kPanel) * p.groups * p.channels;
 }
 
-void pack(const Problem& p, Range outputs, char* scratch) {
+template <int kVectors, int kPanel = kVectors * kLanes>
+void pack_panel(const Problem& p, Index output, char* scratch) {
   Arena arena{scratch};
   const Buffers b(arena, p);
   const Index pitch = p.channels * p.taps;
-  for (Index output = outputs.begin; output < outputs.end; output += kPanel)
-    for (Index first = 0; first < p.channels; first += kLanes) {
-      for (int o = 0; o < kPanel; o += kLanes)
-        for (Index i = 0; i < p.taps * kLanes; i += kLanes)
-          transpose(p.weight + (output + o) * pitch + first * p.taps + i, pitch, b.taps + i * kPanel + o, kPanel);
-      for (Index group = 0; group < p.groups; ++group)
-        for (Index c = 0; c < kLanes; ++c)
-          for (int o = 0; o < kPanel; o += kLanes) {
-            Vec taps[kTile];
-            UNROLL for (int i = 0; i < kTile; ++i) {
-              const Index tap = group * kTile + i;
-              taps[i] = tap < p.taps ? load(b.taps + (c * p.taps + tap) * kPanel + o) : Vec{};
-            }
-            const Index place = (group * p.channels + first + c) * kPanel + o;
-            UNROLL for (int j = 0; j < kPoints; ++j) store(panel_of(p, output, j) + place, mix(kTransforms.weight[j], taps));
+  for (Index first = 0; first < p.channels; first += kLanes) {
+    for (int o = 0; o < kPanel; o += kLanes)
+      for (Index i = 0; i < p.taps * kLanes; i += kLanes)
+        transpose(p.weight + (output + o) * pitch + first * p.taps + i, pitch, b.taps + i * kPanel + o, kPanel);
+    for (Index group = 0; group < p.groups; ++group)
+      for (Index c = 0; c < kLanes; ++c)
+        for (int o = 0; o < kPanel; o += kLanes) {
+          Vec taps[kTile];
+          UNROLL for (int i = 0; i < kTile; ++i) {
+            const Index tap = group * kTile + i;
+            taps[i] = tap < p.taps ? load(b.taps + (c * p.taps + tap) * kPanel + o) : Vec{};
           }
-    }
+          const Index place = (group * p.channels + first + c) * kPanel + o;
+          UNROLL for (int j = 0; j < kPoints; ++j) store(panel_of<kVectors>(p, output, j) + place, mix(kTransforms.weight[j], taps));
+        }
+  }
 }
 
 void transform_input(const Problem& p, const Task& task, const Buffers& b, Index tiles) {
@@ -119,6 +130,7 @@ void transform_input(const Problem& p, const Task& task, const Buffers& b, Index
 }
 
 // kRows rows of `a`, which overlap when there are several groups, times a panel.
+template <int kVectors, int kPanel = kVectors * kLanes>
 void multiply(const float* a, Index pitch, const float* panel, Index depth, float* to) {
   Vec sums[kRows][kVectors] = {};
   for (Index k = 0; k < depth; ++k) {
@@ -133,6 +145,7 @@ void multiply(const float* a, Index pitch, const float* panel, Index depth, floa
     UNROLL for (int v = 0; v < kVectors; ++v) store(to + row * kPanel + v * kLanes, sums[row][v]);
 }
 
+template <int kVectors, int kPanel = kVectors * kLanes>
 void transform_output(const Problem& p, const Task& task, const Buffers& b, Index output) {
   for (Index tile = 0; tile < length(task.tiles); ++tile)
     for (int o = 0; o < kPanel; o += kLanes) {
@@ -149,7 +162,8 @@ void transform_output(const Problem& p, const Task& task, const Buffers& b, Inde
     }
 }
 
-void convolve(const Problem& problem, const Task& task, char* scratch) {
+template <int kVectors, int kPanel = kVectors * kLanes>
+void convolve_panels(const Problem& problem, const Task& task, char* scratch) {
   const Problem p = problem;  // a copy, which stores cannot alias
   Arena arena{scratch};
   const Buffers b(arena, p);
@@ -160,11 +174,23 @@ void convolve(const Problem& problem, const Task& task, char* scratch) {
       // Infinity sees only a group's fourth tap, which a short last group lacks.
       const Index depth = (j == kInfinite ? p.taps / kTile : p.groups) * p.channels;
       for (Index tile = 0; tile < tiles; tile += kRows)
-        multiply(b.inputs + j * b.input_pitch + tile * p.channels, p.channels, panel_of(p, output, j), depth,
+        multiply<kVectors>(b.inputs + j * b.input_pitch + tile * p.channels, p.channels, panel_of<kVectors>(p, output, j), depth,
                  b.products + j * b.product_pitch + tile * kPanel);
     }
-    transform_output(p, task, b, output);
+    transform_output<kVectors>(p, task, b, output);
   }
+}
+
+// Packs the panels that start among these outputs.
+void pack(const Problem& p, Range outputs, char* scratch) {
+  with_vectors(p, [&](auto vectors) {
+    for (Index output = round_up(outputs.begin, vectors * kLanes); output < outputs.end; output += vectors * kLanes)
+      pack_panel<vectors>(p, output, scratch);
+  });
+}
+
+void convolve(const Problem& p, const Task& task, char* scratch) {
+  with_vectors(p, [&](auto vectors) { convolve_panels<vectors>(p, task, scratch); });
 }
 
 size_t scratch_bytes(const Problem& p) {

@@ -5,7 +5,7 @@
 
 namespace offroad::snake_conv {
 
-constexpr Index kChannelStep = 64;  // the widest panel of any instruction set
+constexpr Index kChannelStep = 32;  // two vectors of any instruction set
 
 // Toom-Cook F(4, 4): four taps give four samples in seven products, not sixteen.
 constexpr int kTile = 4, kPoints = 7;

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from offroad.ops import _extension
 from offroad.ops.linear import linear, quantize
 
 
@@ -23,10 +24,11 @@ def test_quantised_weights_are_close_and_small(bits, error, backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_row_has_the_same_bits_in_any_batch(bits, dtype, isa):
     x, weight = torch.randn(19, 2600).to(dtype), rounded(torch.randn(333, 2600).bfloat16(), bits)
-    whole = linear(x, weight, dtype=torch.float32)
+    whole = linear(x, weight, dtype=torch.float32, steady=True)
     for size in (1, 2, 5, 16):
         assert torch.equal(
-            torch.cat([linear(part, weight, dtype=torch.float32) for part in x.split(size)]), whole
+            torch.cat([linear(part, weight, dtype=torch.float32, steady=True) for part in x.split(size)]),
+            whole,
         )
 
 
@@ -51,3 +53,22 @@ def test_leading_axes_and_bad_input(backend):
     for bad in (weight[:, :39], quantize(weight[:, :39], 4), weight.T.contiguous().T):
         with pytest.raises(ValueError, match="weight"):
             linear(x, bad)
+
+
+@pytest.mark.parametrize("pairs", [True, False], ids=["bf16 products", "widened"])
+@pytest.mark.parametrize("sizes", [(3, 50, 1100), (33, 401, 70), (300, 200, 600), (600, 13, 4200)], ids=str)
+def test_every_edge_of_the_blocks(sizes, pairs, isa):
+    rows, outputs, depth = sizes
+    x, weight, bias = (
+        torch.randn(rows, depth).bfloat16(),
+        torch.randn(outputs, depth).bfloat16(),
+        torch.randn(outputs),
+    )
+    _extension.module.allow_bf16_products(pairs)
+    try:
+        got = linear(x, weight, bias, dtype=torch.float32)
+    finally:
+        _extension.module.allow_bf16_products(True)
+    torch.testing.assert_close(
+        got.double(), x.double() @ weight.double().T + bias, atol=1e-5 * depth**0.5, rtol=1e-5
+    )

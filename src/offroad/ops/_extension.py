@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
 from offroad import _state
+from offroad.ops import _recycling
 from offroad.ops._modes import in_transform
 
 ISA_VARIABLE = "OFFROAD_ISA"
@@ -22,6 +23,7 @@ def _load() -> tuple[Any, str]:
     except ImportError as error:
         return None, f"the compiled module failed to load: {error}"
     module.attach_torch(torch, getattr(Tensor, "__dlpack_c_exchange_api__", None))
+    module.allocate_large_with(_recycling.empty)
     if wanted := os.environ.get(ISA_VARIABLE):
         if wanted not in module.supported_isas():
             raise ValueError(

@@ -7,7 +7,7 @@ from torch import Tensor
 from offroad import _state
 from offroad.ops import _extension
 
-CHANNEL_STEP = 64  # the native kernel takes multiples of this
+CHANNEL_STEP = 32  # the native kernel takes multiples of this
 
 _kernel = _extension.Kernel("snake_conv")
 

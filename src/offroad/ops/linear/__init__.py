@@ -1,4 +1,4 @@
-"""A linear layer for a few rows at a time, with weights in any precision down to 4 bits."""
+"""A linear layer, with weights in any precision down to 4 bits."""
 
 import torch
 from torch import Tensor
@@ -29,10 +29,12 @@ def linear(
     *,
     gate: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    steady: bool = False,
 ) -> Tensor:
     """`(x * silu(gate)) @ weight.T + bias`, in `dtype` or that of `x`.
 
-    The weight may have another dtype, or come from `quantize`.
+    The weight may have another dtype, or come from `quantize`. With `steady`, the native back end gives a row
+    the same bits in any batch, which is slower for many rows.
     """
     if not isinstance(x, Tensor) or x.dim() == 0:
         raise InputError("x must be a tensor of shape (..., depth)")
@@ -40,10 +42,12 @@ def linear(
         if gate is not None and getattr(gate, "shape", None) != x.shape:
             raise InputError(f"gate must be a tensor of shape {tuple(x.shape)}")
         rows, gates = x[None].flatten(0, -2), None if gate is None else gate[None].flatten(0, -2)
-        y = linear(rows, weight, bias, gate=gates, dtype=dtype)
+        y = linear(rows, weight, bias, gate=gates, dtype=dtype, steady=steady)
         return y.view(*x.shape[:-1], y.shape[1])
     if not isinstance(weight, Quantized):
-        return _op(Call(x, weight, None, None, bias, gate, dtype))[0]
+        return _op(Call(x, weight, None, None, bias, gate, dtype, bool(steady)))[0]
     if x.shape[1] != weight.shape[1]:
         raise InputError(f"x has a depth of {x.shape[1]}, but weight has shape {weight.shape}")
-    return _op(Call(x, weight._codes, weight._scales, weight._multipliers, bias, gate, dtype))[0]
+    return _op(Call(x, weight._codes, weight._scales, weight._multipliers, bias, gate, dtype, bool(steady)))[
+        0
+    ]

@@ -20,6 +20,7 @@ class Call(NamedTuple):
     bias: Tensor | None = None
     gate: Tensor | None = None
     dtype: torch.dtype | None = None
+    steady: bool = False  # a row must give the same bits in any batch
     names: str = ""
 
 

@@ -13,17 +13,18 @@ DTYPES = FLOATS
 def sample(seed: int, dtype: torch.dtype | None = None) -> Call:
     draw = Draws(seed)
     dtype = dtype or draw.choice(DTYPES)
-    rows = draw.choice([0, 1, 1, 2, 3, 7, 8, 16, 21])
+    rows = draw.choice([0, 1, 1, 2, 3, 7, 8, 16, 21, 45, 270])
     outputs, depth = draw.choice([1, 5, 24, 50, 257]), draw.choice([1, 30, 64, 200, 1100, 2112])
     x = draw.normal(rows, depth, dtype=dtype)
     bias = draw.normal(outputs, dtype=draw.choice([dtype, torch.float32])) if draw.chance(0.3) else None
     out_dtype = draw.choice([None, None, torch.float32])
     gate = draw.normal(rows, depth, dtype=dtype) if draw.chance(0.25) else None
+    steady = draw.chance(0.3)
 
     draw.plain = True
     stored = draw.choice([dtype, dtype, torch.float32])
     weight = draw.normal(outputs, depth + draw.choice([0, 5]), dtype=stored, scale=depth**-0.5)[:, :depth]
     if bits := draw.choice([0, 4, 8]):
         rounded = quantize(weight, bits)
-        return Call(x, rounded._codes, rounded._scales, rounded._multipliers, bias, gate, out_dtype)
-    return Call(x, weight, bias=bias, gate=gate, dtype=out_dtype)
+        return Call(x, rounded._codes, rounded._scales, rounded._multipliers, bias, gate, out_dtype, steady)
+    return Call(x, weight, bias=bias, gate=gate, dtype=out_dtype, steady=steady)

@@ -1,0 +1,36 @@
+// What both linear kernels do to x before they multiply, and to the sums afterwards.
+#pragma once
+
+#include "linear/unpack.h"
+
+namespace offroad::OFFROAD_ISA {
+
+constexpr Index kMostItems = ShortMath<false>::kSpan > 512 ? ShortMath<false>::kSpan : 512;
+
+static inline bool uses_pairs(const Problem& p) {
+  return kHasPairMath && p.has_pair_products && p.x.dtype == DType::bf16 && p.format == Weights::bf16;
+}
+
+// Whole blocks of a row of x, up to kMostItems, gated, and with zeros past its end.
+static void read_items(const Problem& p, Index row, Index first, Index count, float* items) {
+  const Index real = lesser(count, p.depth - first);
+  if (real < count) fill_zero(items + count - kBlock, kBlock);
+  load_row(p.x.dtype, p.x.data + row * p.x.row + first * p.x.column, p.x.column, real, items);
+  if (!p.gate.data) return;
+  alignas(64) float z[kMostItems];
+  load_row(p.gate.dtype, p.gate.data + row * p.gate.row + first * p.gate.column, p.gate.column, real, z);
+  for (Index i = 0; i < real; i += kLanes) store(items + i, load(items + i) * load(z + i) * sigmoid(load(z + i)));
+}
+
+static inline void order_as_unpacked(const Problem& p, float* items, Index count) {
+  if (p.format != Weights::f32 && p.format != Weights::f16) reorder_pairs<Alternate>(items, count);
+}
+
+static inline Vec per_output(const Matrix& values, Index first, Index count, float absent) {
+  if (!values.data) return splat(absent);
+  float items[kLanes];
+  load_row(values.dtype, values.data + first * values.column, values.column, count, items);
+  return load(items);
+}
+
+}  // namespace offroad::OFFROAD_ISA
