@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offroad.ops._snake_conv import snake_conv
 from offroad.ops.conv1d import conv1d
+from offroad.ops.linear import linear
 from offroad.ops.norm import norm
 from offroad.speech.fish.transformer import Transformer, rope_table
 
@@ -28,29 +30,31 @@ class Chain(nn.Module):
         return x + y if self.residual else y
 
 
+def _after_its_past(layer: nn.Module, x: Tensor, lag: int, carried: Carried) -> Tensor:
+    """x, with the `lag` rows that came before it."""
+    if lag:
+        x = torch.cat([carried[layer] if layer in carried else x.new_zeros(lag, x.shape[1]), x])
+        carried[layer] = x[-lag:].clone()
+    return x
+
+
 class Taps(nn.Module):
-    """A convolution as a sum of products with shifted rows.
+    """A convolution as one product with overlapping rows.
 
     With a stride, a row is that many time steps side by side: of the input, or for a transposed
     convolution, of the output.
     """
 
-    def __init__(self, taps: Tensor, bias: Tensor, channels: int, dilation: int = 1) -> None:
-        """`taps` is (taps, outputs, inputs), oldest first."""
+    def __init__(self, taps: Tensor, bias: Tensor, channels: int) -> None:
+        """`taps` is (outputs, taps, inputs), oldest first."""
         super().__init__()
-        self.taps, self.bias, self.channels, self.dilation = list(taps.mT), bias, channels, dilation
-        self.lag = (len(taps) - 1) * dilation
+        self.weight, self.bias, self.channels = taps.flatten(1), bias, channels
+        _, self.size, self.inputs = taps.shape
 
     def forward(self, x: Tensor, carried: Carried) -> Tensor:
-        x = x.reshape(-1, self.taps[0].shape[0])
-        count = x.shape[0]
-        if self.lag:
-            x = torch.cat([carried[self] if self in carried else x.new_zeros(self.lag, x.shape[1]), x])
-            carried[self] = x[count:].clone()
-        y = torch.addmm(self.bias, x[:count], self.taps[0])
-        for i, tap in enumerate(self.taps[1:], 1):
-            y.addmm_(x[i * self.dilation : i * self.dilation + count], tap)
-        return y.view(-1, self.channels)
+        x = _after_its_past(self, x.reshape(-1, self.inputs), self.size - 1, carried)
+        windows = x.unfold(0, self.size, 1).mT.flatten(1)
+        return linear(windows, self.weight, self.bias).view(-1, self.channels)
 
 
 class Snake(nn.Module):
@@ -60,6 +64,37 @@ class Snake(nn.Module):
 
     def forward(self, x: Tensor, carried: Carried) -> Tensor:
         return torch.addcmul(x, (x * self.alpha).sin_().square_(), self.inverse)
+
+
+class SnakeConv(nn.Module):
+    """Snake, a dilated convolution with weight (channels, channels, taps), and any residual."""
+
+    def __init__(self, snake: Snake, weight: Tensor, bias: Tensor, dilation: int) -> None:
+        super().__init__()
+        self.snake, self.weight, self.bias, self.dilation = snake, weight, bias, dilation
+        self.lag = (weight.shape[2] - 1) * dilation
+
+    def forward(self, x: Tensor, carried: Carried, residual: Tensor | None = None) -> Tensor:
+        # The fused kernel transforms the weight on each call, which only a long piece repays.
+        is_fused = x.is_cpu and x.shape[0] >= x.shape[1] + self.lag
+        x = _after_its_past(self, x, self.lag, carried)  # Snake keeps zeros as they are
+        if is_fused:
+            return snake_conv(
+                x[None], self.snake.alpha, self.snake.inverse, self.weight, self.bias,
+                None if residual is None else residual[None], self.dilation, self.lag,
+            )[0, self.lag :]  # fmt: skip
+        windows = self.snake(x, carried).unfold(0, self.lag + 1, 1)[..., :: self.dilation]
+        y = linear(windows.flatten(1), self.weight.flatten(1), self.bias)
+        return y if residual is None else y.add_(residual)
+
+
+class ResidualUnit(nn.Module):
+    def __init__(self, dilated: SnakeConv, pointwise: SnakeConv) -> None:
+        super().__init__()
+        self.dilated, self.pointwise = dilated, pointwise
+
+    def forward(self, x: Tensor, carried: Carried) -> Tensor:
+        return self.pointwise(self.dilated(x, carried), carried, x)
 
 
 class NormedDepthwise(nn.Module):

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from offroad.ops._checks import InputError
-from offroad.speech.fish.codec_layers import Chain, Gelu, NormedDepthwise, Snake, Taps, Windowed
+from offroad.speech.fish.codec_layers import (
+    Chain,
+    Gelu,
+    NormedDepthwise,
+    ResidualUnit,
+    Snake,
+    SnakeConv,
+    Taps,
+    Windowed,
+)
 from offroad.speech.fish.config import Stack
 from offroad.speech.fish.transformer import Transformer
 
@@ -62,10 +71,10 @@ class Loader:
                 )
         return self.take(f"{layer}.weight", *shape)
 
-    def conv(self, layer: str, inputs: int, outputs: int | None, size: int, dilation: int = 1) -> Taps:
+    def conv(self, layer: str, inputs: int, outputs: int | None, size: int) -> Taps:
         weight = self.weight(layer, outputs, inputs, size)
         bias = self.take(f"{layer}.bias", len(weight))
-        return Taps(self.place(weight.permute(2, 0, 1)), self.place(bias), len(weight), dilation)
+        return Taps(self.place(weight.mT), self.place(bias), len(weight))
 
     def resampler(self, layer: str, inputs: int, outputs: int, taps: int, up: bool) -> tuple[Taps, int]:
         """A strided convolution, transposed if `up`, whose kernel spans `taps` strides. Also gives the stride."""
@@ -77,21 +86,23 @@ class Loader:
             )
         weight = weight.unflatten(2, (taps, stride))
         matrices = (
-            weight.permute(2, 3, 1, 0).flip(0).flatten(1, 2) if up else weight.permute(2, 0, 3, 1).flatten(2)
+            weight.permute(3, 1, 2, 0).flip(2).flatten(0, 1) if up else weight.permute(0, 2, 3, 1).flatten(2)
         )
         return Taps(self.place(matrices), self.place(bias.repeat(stride) if up else bias), outputs), stride
 
     def snake(self, layer: str, channels: int) -> Snake:
         return Snake(self.place(self.take(f"{layer}.alpha", 1, channels, 1).flatten()))
 
+    def snake_conv(self, unit: str, first: int, channels: int, size: int, dilation: int) -> SnakeConv:
+        snake, conv = self.snake(f"{unit}.{first}", channels), f"{unit}.{first + 1}.conv"
+        weight, bias = self.weight(conv, channels, channels, size), self.take(f"{conv}.bias", channels)
+        return SnakeConv(snake, self.place(weight), self.place(bias), dilation)
+
     def units(self, block: str, first: int, channels: int) -> list[nn.Module]:
         return [
-            Chain(
-                self.snake(f"{block}.{i}.block.0", channels),
-                self.conv(f"{block}.{i}.block.1.conv", channels, channels, 7, dilation),
-                self.snake(f"{block}.{i}.block.2", channels),
-                self.conv(f"{block}.{i}.block.3.conv", channels, channels, 1),
-                residual=True,
+            ResidualUnit(
+                self.snake_conv(f"{block}.{i}.block", 0, channels, 7, dilation),
+                self.snake_conv(f"{block}.{i}.block", 2, channels, 1, 1),
             )
             for i, dilation in enumerate(_DILATIONS, first)
         ]
@@ -110,13 +121,13 @@ class Loader:
         return Chain(
             NormedDepthwise(*map(self.place, (depthwise, *vectors))),
             Taps(
-                self.place(widen[None]),
+                self.place(widen[:, None]),
                 self.place(self.take(f"{layer}.pwconv1.bias", len(widen))),
                 len(widen),
             ),
             Gelu(),
             Taps(
-                self.place(narrow[None]),
+                self.place(narrow[:, None]),
                 self.place(self.take(f"{layer}.pwconv2.bias", channels) * gamma),
                 channels,
             ),
@@ -144,4 +155,4 @@ class Loader:
                     )
             return self.place(tensor)
 
-        return [Windowed(Transformer(sizes, source), window)]
+        return [Windowed(Transformer(sizes, source, steady=False), window)]

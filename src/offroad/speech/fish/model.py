@@ -77,7 +77,7 @@ class Model(nn.Module):
         return self.slow(x, caches, rotary_cos=self.slow_rope[0], rotary_sin=self.slow_rope[1], **where)
 
     def choice_logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.head, dtype=torch.float32)
+        return linear(hidden, self.head, dtype=torch.float32, steady=True)
 
     def code_of(self, choice: Tensor) -> Tensor:
         """A choice as a frame's first code. The stop token gives `codebook_size`."""
@@ -96,6 +96,7 @@ class Model(nn.Module):
             out = self.fast(
                 x, caches, seqlens_k=held, rotary_cos=self.fast_rope[0], rotary_sin=self.fast_rope[1]
             )
-            codes.append(choose(linear(out[:, -1], self.fast_head, dtype=torch.float32), codebook))
+            logits = linear(out[:, -1], self.fast_head, dtype=torch.float32, steady=True)
+            codes.append(choose(logits, codebook))
             held, x = held + x.shape[1], self.fast_embeddings[codes[-1], None]
         return torch.stack(codes, 1)

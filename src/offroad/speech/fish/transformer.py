@@ -26,9 +26,9 @@ def rope_table(positions: Tensor, head_dim: int, base: float) -> tuple[Tensor, T
 
 
 class Block(nn.Module):
-    def __init__(self, sizes: Stack, source: Source, prefix: str) -> None:
+    def __init__(self, sizes: Stack, source: Source, prefix: str, steady: bool) -> None:
         super().__init__()
-        self.sizes = sizes
+        self.sizes, self.steady = sizes, steady
         self.attention_norm: Tensor = source(f"{prefix}.attention_norm.weight")
         self.ffn_norm: Tensor = source(f"{prefix}.ffn_norm.weight")
         self.qkv, self.output = (source(f"{prefix}.attention.{name}.weight") for name in ("wqkv", "wo"))
@@ -52,11 +52,11 @@ class Block(nn.Module):
         where: dict[str, Any],
     ) -> tuple[Tensor, Tensor | None]:
         """The block's input and output are each `x + stream`: the norms do the adding, and keep the sum in fp32."""
-        sizes = self.sizes
+        sizes, steady = self.sizes, self.steady
         x, stream = norm(
             x, self.attention_norm, eps=sizes.eps, residual=stream, dtype=keys.dtype, sum_dtype=torch.float32
         )
-        heads = linear(x, self.qkv).view(*axes, -1, sizes.head_dim)
+        heads = linear(x, self.qkv, steady=steady).view(*axes, -1, sizes.head_dim)
         q, k, v = heads.split_with_sizes([sizes.heads, sizes.kv_heads, sizes.kv_heads], -2)
         if self.head_norms:
             q, k = (
@@ -64,16 +64,18 @@ class Block(nn.Module):
                 norm(k, self.head_norms[1], eps=sizes.eps)[0],
             )
         attended, _ = attention(q, keys, values, k_new=k, v_new=v, causal=True, **where)
-        x = linear(attended.view(x.shape[0], -1), self.output)
+        x = linear(attended.view(x.shape[0], -1), self.output, steady=steady)
         x, stream = norm(x, self.ffn_norm, eps=sizes.eps, residual=stream, sum_dtype=torch.float32)
-        return linear(linear(x, self.up), self.down, gate=linear(x, self.gate)), stream
+        up, gate = linear(x, self.up, steady=steady), linear(x, self.gate, steady=steady)
+        return linear(up, self.down, gate=gate, steady=steady), stream
 
 
 class Transformer(nn.Module):
-    def __init__(self, sizes: Stack, source: Source) -> None:
+    def __init__(self, sizes: Stack, source: Source, steady: bool = True) -> None:
+        """With `steady`, a sequence gives the same bits in any batch, and so the same draws."""
         super().__init__()
         self.sizes = sizes
-        self.blocks = nn.ModuleList(Block(sizes, source, f"layers.{i}") for i in range(sizes.layers))
+        self.blocks = nn.ModuleList(Block(sizes, source, f"layers.{i}", steady) for i in range(sizes.layers))
         self.norm: Tensor = source("norm.weight")
 
     def forward(self, x: Tensor, caches: Sequence[tuple[Tensor, Tensor]], **where: Any) -> Tensor:
