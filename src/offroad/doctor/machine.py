@@ -1,20 +1,11 @@
 """This machine's devices and CPU kernels."""
 
-import platform
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from offroad.hooks.probe.identity import cpu_name
 from offroad.ops import _extension
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def devices() -> list[dict[str, str]]:

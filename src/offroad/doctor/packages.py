@@ -26,7 +26,7 @@ def verdicts() -> list[dict[str, str]]:
         key, faults = record["key"], record["faults"]
         failed = {trial: why for trial, why in faults.items() if why and trial != THE_REST}
         tried = [trial for trial in faults if trial not in ("import", THE_REST)]
-        if failed or tried:
+        if (failed or tried) and "rows" not in key:  # those are timings of linear layers
             rows.append({
                 "package": key["package"],
                 "device": key.get("device", "any"),

@@ -78,6 +78,7 @@ _TOKEN2WAV = (
 
 # Module: the offroad module whose `rows` apply once it has loaded.
 PATCHED = {
+    "torch.nn.modules.linear": "offroad.patches.linear",
     "transformers.utils.import_utils": "offroad.patches.transformers",
     "transformers.modeling_flash_attention_utils": "offroad.patches.transformers",
     "transformers.integrations.flash_attention": "offroad.patches.transformers",

@@ -71,7 +71,7 @@ def start() -> None:
 
 
 def catch_up() -> list[str]:
-    """Patch the modules that loaded before the finder started. Returns their packages."""
+    """Patch the modules that loaded before the finder started. Returns the packages in which copies may be left."""
     loaded = [name for name, module in list(sys.modules.items()) if module is not None and _is_watched(name)]
     if loaded:
         from offroad.hooks import loaders
@@ -79,7 +79,9 @@ def catch_up() -> list[str]:
         # Deepest first: a package then finds its re-exports already replaced.
         for name in sorted(loaded, key=lambda name: -name.count(".")):
             loaders.patch(sys.modules[name], name, late=True)
-    return sorted({name.partition(".")[0] for name in loaded})
+    return sorted(
+        {name.partition(".")[0] for name in loaded} - {"torch"}
+    )  # only a method of torch's is patched
 
 
 def catch_up_redirect() -> None:

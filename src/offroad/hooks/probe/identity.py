@@ -23,11 +23,30 @@ def _properties(device: Any) -> Any:
     return read(device) if read else None
 
 
+def cpu_name() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            name, _, value = map(str.strip, line.partition(":"))
+            if name in ("model name", "CPU part"):
+                return value if name == "model name" else f"{platform.machine()} part {value}"
+    return platform.processor() or platform.machine()
+
+
+def math_settings() -> list[str]:
+    """What decides the instructions that torch uses on this CPU. Virtual machines share a name."""
+    capabilities = getattr(sys.modules["torch"].cpu, "get_capabilities", dict)()
+    limits = ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY")
+    return [
+        *sorted(name for name, has in capabilities.items() if has is True),
+        *(os.environ.get(name, "") for name in limits),
+    ]
+
+
 def device_name(device: Any) -> str:
     """The same for two cards of one model, so that ranks share a verdict."""
     found = _properties(device)
     if found is None:
-        return f"{device.type} ({platform.machine()})"
+        return cpu_name() if device.type == "cpu" else f"{device.type} ({platform.machine()})"
     capability = f" ({found.major}.{found.minor})" if hasattr(found, "major") else ""
     return f"{getattr(found, 'name', device.type)}{capability}"
 

@@ -1,0 +1,108 @@
+"""Decides which calls of a linear layer the linear op takes: those that it computes alike, and faster."""
+
+import time
+from bisect import bisect_left
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._device import DeviceContext
+
+from offroad import _state
+from offroad.hooks import ledger
+from offroad.hooks.probe import identity, store
+from offroad.ops import _extension
+from offroad.ops._checks import FLOATS
+from offroad.ops._modes import in_transform, needing_gradients, plain_torch
+from offroad.ops.linear import _op
+from offroad.ops.linear.call import Call
+
+# Kinds of call, by the most rows in each: a name, and the rows that it is timed with.
+_MOST_ROWS = (2, 11, 64)
+_KINDS = (("1 or 2 rows", 1), ("3 to 11 rows", 8), ("12 to 64 rows", 32), ("over 64 rows", 192))
+_TIMED_SHAPE, _ROUNDS, _MOST_SECONDS = (3072, 1024), 8, 0.5
+_LEAST_SIZE = 64  # of either axis of a weight: the kernels work in blocks of that many
+
+
+def by_the_op(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """The layer's output. None leaves the call, and any error in it, to torch."""
+    if (
+        _extension.module is None
+        or _state.backend == "portable"
+        or x.is_nested
+        or not (x.layout is weight.layout is torch.strided)
+        or x.dim() == 0
+        or weight.dim() != 2
+        or _is_watched()
+    ):
+        return None
+    outputs, depth = weight.shape
+    if x.shape[-1] != depth or depth < _LEAST_SIZE or outputs < _LEAST_SIZE or x.dtype not in FLOATS:
+        return None
+    if torch.is_autocast_enabled("cpu"):  # which would round a copy of the weights
+        x = x.to(torch.get_autocast_dtype("cpu"))
+    elif weight.dtype is not x.dtype or (bias is not None and bias.dtype is not x.dtype):
+        return None
+    if needing_gradients((x, weight, bias)) or in_transform():
+        return None
+    rows = x.reshape(-1, depth)
+    if not _is_faster(x.dtype, weight.dtype, bisect_left(_MOST_ROWS, rows.shape[0])):
+        return None
+    results = _op.native.run(Call(rows, weight, None, None, bias))  # type: ignore[union-attr]
+    if type(results) is not tuple:
+        return None
+    key = ("linear", "native", "cpu")
+    _state.calls[key] = _state.calls.get(key, 0) + 1
+    return results[0].view(*x.shape[:-1], outputs)
+
+
+def _is_watched() -> bool:
+    """Whether a mode, such as a flop counter or a graph's recorder, expects to see torch's own operator."""
+    if torch._C._len_torch_dispatch_stack():
+        return True
+    modes = torch._C._len_torch_function_stack()
+    return modes > 1 or (modes == 1 and type(torch._C._get_function_stack_at(0)) is not DeviceContext)
+
+
+@cache
+def _is_faster(dtype: torch.dtype, weight_dtype: torch.dtype, kind: int) -> bool:
+    """Timed once on each machine, so that a program rounds alike from one run to the next."""
+    if weight_dtype not in FLOATS:
+        return False
+    name, rows = _KINDS[kind]
+    dtypes = " by ".join(dict.fromkeys(str(each).removeprefix("torch.") for each in (dtype, weight_dtype)))
+    key = {
+        "package": "linear",
+        "device": identity.device_name(torch.device("cpu")),
+        "dtype": dtypes,
+        "rows": name,
+        "isa": [
+            _extension.module.active_isa(),
+            _extension.module.has_bf16_products(),
+            *identity.math_settings(),
+        ],
+        "files": identity.installation("offroad"),
+    }
+    fault = store.read_or_find(key, lambda: ({name: _why_slower(dtype, weight_dtype, rows)}, True)).get(name)
+    ledger.record(
+        f"linear ({dtypes}, {name})", "skipped" if fault else "applied", fault or "offroad is faster here"
+    )
+    return fault is None
+
+
+def _why_slower(dtype: torch.dtype, weight_dtype: torch.dtype, rows: int) -> str | None:
+    with plain_torch("cpu"):
+        x = torch.full((rows, _TIMED_SHAPE[1]), 0.5, dtype=dtype, device="cpu")
+        weight = torch.full(_TIMED_SHAPE, 0.5, dtype=weight_dtype, device="cpu")
+        rounded = weight.to(dtype)
+        contenders = (lambda: _op.run_native(Call(x, weight)), lambda: functional.linear(x, rounded))
+        best, deadline = [float("inf")] * 2, time.perf_counter() + _MOST_SECONDS
+        for finished in range(_ROUNDS):
+            if finished >= 2 and time.perf_counter() > deadline:
+                break
+            for i, contender in enumerate(contenders):
+                start = time.perf_counter()
+                contender()
+                best[i] = min(best[i], time.perf_counter() - start)
+    return None if best[0] <= best[1] else "torch is faster here"

@@ -1,0 +1,134 @@
+"""`nn.Linear` under offroad: the same layer, through the linear op where that is faster."""
+
+import io
+
+import pytest
+import torch
+from support.processes import hosted
+from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+from offroad.hooks.probe import store
+from offroad.ops._selfcheck import TOLERANCES
+from offroad.patches import _linear, linear
+
+ROUTED = {("linear", "native"): 1}
+
+
+@pytest.fixture
+def layer(monkeypatch):
+    """On a machine where the op has won every race."""
+    monkeypatch.setattr(nn.Linear, "forward", linear._forward(nn.Linear.forward))
+    monkeypatch.setattr(_linear, "_is_faster", lambda *_: True)
+    return nn.Linear(200, 700).requires_grad_(False)
+
+
+def exact(layer, x):
+    return functional.linear(x.double(), layer.weight.double(), layer.bias.double())
+
+
+@pytest.mark.parametrize("shape", [(200,), (1, 1, 200), (5, 200), (2, 33, 200), (600, 200)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_results_are_within_rounding(layer, dtype, shape, calls):
+    x = torch.randn(*reversed(shape)).to(dtype).permute(*reversed(range(len(shape))))
+    got, (atol, rtol) = layer.to(dtype)(x), TOLERANCES[dtype]
+    assert calls() == ROUTED and got.dtype == dtype and got.is_contiguous()
+    torch.testing.assert_close(got.double(), exact(layer, x), atol=atol, rtol=rtol)
+
+
+def test_autocast_chooses_the_dtype(layer, calls):
+    x = torch.randn(9, 200)
+    with torch.autocast("cpu"):
+        got, want = layer(x), functional.linear(x, layer.weight, layer.bias)
+    assert calls() == ROUTED
+    torch.testing.assert_close(got, want, atol=2e-2, rtol=2e-2)
+
+
+def test_a_changed_weight_is_seen(layer):
+    x = torch.randn(9, 200)
+    layer(x), layer.weight.mul_(-2)
+    torch.testing.assert_close(layer(x), exact(layer, x).float())
+
+
+def scripted(layer, x):
+    saved = io.BytesIO()
+    torch.jit.save(torch.jit.script(layer), saved)
+    return torch.jit.load(io.BytesIO(saved.getvalue()))(x)
+
+
+def counted(layer, x):
+    with FlopCounterMode(display=False) as counter:
+        y = layer(x)
+    assert counter.get_total_flops() == 2 * x.numel() * 700
+    return y
+
+
+def differentiated(layer, x):
+    y = layer.requires_grad_()(x)
+    y.sum().backward()
+    torch.testing.assert_close(layer.weight.grad[0], x.sum(0))
+    return y.detach()
+
+
+def transposed(layer, x):
+    layer.weight.data = layer.weight.T.contiguous().T
+    return layer(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "run",
+    [
+        scripted,
+        counted,
+        differentiated,
+        transposed,
+        lambda layer, x: torch.jit.trace(layer, x, check_trace=False)(x),
+        lambda layer, x: torch.export.export(layer, (x,)).module()(x),
+        lambda layer, x: torch.compile(layer, backend="eager", fullgraph=True)(x),
+        lambda layer, x: torch.fx.symbolic_trace(layer)(x),
+        lambda layer, x: torch.vmap(layer)(x[None])[0],
+        lambda layer, x: layer.double()(x.double()).float(),
+        lambda layer, x: layer(x.as_subclass(type("Marked", (torch.Tensor,), {}))).as_subclass(torch.Tensor),
+        lambda layer, x: layer(torch.nested.nested_tensor([x, x])).unbind()[0],
+    ],
+)
+def test_what_the_op_cannot_do_stays_with_torch(layer, run, calls):
+    x = torch.randn(9, 200)
+    torch.testing.assert_close(run(layer, x), exact(layer, x).float())
+    assert calls() == {}
+
+
+@pytest.mark.parametrize("x", [torch.ones(9, 201), torch.ones(9, 200).half(), torch.ones(9, 200).long()])
+def test_errors_are_torchs_own(layer, x):
+    with pytest.raises(RuntimeError, match="mat1 and mat2"):
+        layer(x)
+
+
+@pytest.mark.parametrize("why", [None, "torch is faster here"])
+def test_the_race_is_run_once_for_a_machine(why, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("offroad.hooks.ledger.entries", {})
+    for verdict in (why, "a second race"):
+        monkeypatch.setattr(_linear, "_why_slower", lambda *_, verdict=verdict: verdict)
+        assert _linear._is_faster.__wrapped__(torch.bfloat16, torch.bfloat16, 0) == (why is None)
+    assert len(list(store.records())) == 1
+
+
+PROGRAM = """
+import offroad, torch
+layer, x = torch.nn.Linear(512, 512).half(), torch.randn(100, 512).half()
+with torch.no_grad():
+    torch.testing.assert_close(layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias), atol=2e-3, rtol=2e-3)
+report = offroad.report()
+print([row["status"] for row in report["patches"] if row["target"].startswith("linear")], len(report["calls"]))
+offroad.uninstall()
+assert torch.nn.Linear.forward.__globals__["__name__"] == "torch.nn.modules.linear"
+"""
+
+
+def test_the_report_says_who_won_and_the_flag_turns_it_off(tmp_path):
+    env = {"XDG_CACHE_HOME": tmp_path}
+    assert hosted(PROGRAM, env=env).stdout.strip() in ("['applied'] 1", "['skipped'] 0")
+    assert hosted(PROGRAM, "--no-fast-linear", env=env).stdout.strip() == "[] 0"
