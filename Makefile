@@ -41,8 +41,8 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup build/upstream/.vllm $(TOKEN2WAV)
-	PYTHONPATH=build/upstream/vllm:build/upstream/onnx:build/upstream/step:build/upstream/audio \
+bench: setup build/upstream/.vllm build/upstream/.plot $(TOKEN2WAV)
+	PYTHONPATH=build/upstream/vllm:build/upstream/onnx:build/upstream/step:build/upstream/audio:build/upstream/plot \
 		$(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/.tools: requirements-dev.txt
@@ -69,6 +69,7 @@ UPSTREAM_onnx := onnxruntime==1.32.0 onnx protobuf flatbuffers ml_dtypes
 UPSTREAM_step := step-audio2==1.0.0 s3tokenizer==0.3.0 hyperpyyaml==1.2.3 ruamel.yaml==0.18.17
 UPSTREAM_minicpm := minicpmo-utils==1.0.7
 UPSTREAM_vocoders := vllm-omni==0.30.0 styletts2==0.1.6 chatterbox-tts==0.1.7 kokoro==0.9.4 loguru attrs
+UPSTREAM_plot := matplotlib contourpy cycler fonttools kiwisolver pillow pyparsing python-dateutil six
 UPSTREAM_audio := scipy==1.17.1
 UPSTREAM_torchaudio := torchaudio==2.11.1
 

@@ -12,6 +12,17 @@ ROUNDS, ROUND_SECONDS = 7, 0.06
 PAUSE_SECONDS = 0.15  # lets the last contender's threads stop spinning
 MOST_ERROR = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # RMS error over RMS signal
 
+# For the chart: by section and case, the speed-up in each dtype.
+speedups = {}
+
+
+def record(section, case, dtype, speedup):
+    speedups.setdefault(section, {}).setdefault(case, {})[dtype] = speedup
+
+
+def short(dtype):
+    return "fp32" if dtype == torch.float32 else "bf16"
+
 
 class Unavailable(Exception):
     """This contender cannot run this case here."""
@@ -22,6 +33,7 @@ class Contender:
     run: Callable[[], object]
     # From what `run` returned to the layout of the expected result. Untimed.
     result: Callable[[object], torch.Tensor] = lambda returned: returned
+    calls: int = 1  # that one `run` makes
 
 
 def _time(run):
@@ -55,24 +67,38 @@ def race(case, builders):
             time.sleep(PAUSE_SECONDS)
             if best[name] < ROUND_SECONDS:
                 contender.run()  # wakes its threads and warms the caches
-            best[name] = min(best[name], _time(contender.run))
+            best[name] = min(best[name], _time(contender.run) / contender.calls)
     return best, absent
+
+
+def print_heading(title, *columns):
+    print(f"\n{title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def print_table(title, cases, builders):
     """A Markdown table. Contenders whose name starts with "offroad" are not peers."""
-    columns = ["case", "dtype", *builders, "over best peer", "floor", "of roofline"]
-    print(f"\n{title}, microseconds a call\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    print_heading(
+        f"{title}, microseconds a call", "case", "dtype", *builders, "over best peer", "floor", "of roofline"
+    )
     notes = {}
     for case in cases:
         seconds, absent = race(case, builders)
         notes |= {f"{name}: {reason}": None for name, reason in absent.items()}
-        ours, floor = seconds["offroad"], roofline.floor(case.flops, case.bytes)
+        ours, floor = (
+            seconds["offroad"],
+            roofline.floor(case.flops, case.bytes, getattr(case, "working_set", None)),
+        )
         peer = min(value for name, value in seconds.items() if not name.startswith("offroad"))
         times = [_microseconds(seconds[name]) if name in seconds else "-" for name in builders]
-        dtype = "fp32" if case.dtype == torch.float32 else "bf16"
-        cells = [case.name, dtype, *times, f"{peer / ours:.2f}x", _microseconds(floor), f"{floor / ours:.0%}"]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        dtype = short(case.dtype)
+        record(f"{title}, over the best peer", case.name, dtype, peer / ours)
+        print_row(
+            case.name, dtype, *times, f"{peer / ours:.2f}x", _microseconds(floor), f"{floor / ours:.0%}"
+        )
     print(*(f"\n- {note}" for note in notes), sep="")
 
 

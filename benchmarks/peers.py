@@ -1,6 +1,7 @@
 """Loads the peers' kernels."""
 
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,16 +29,54 @@ def vllm_ops():
     return torch.ops._C
 
 
+def _onnx():
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise Unavailable("not installed")
+    return import_module("onnx")
+
+
+def _session(graph):
+    import onnxruntime
+
+    helper = _onnx().helper
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+
+def onnx_products(op_type, x, weights, copies, **attributes):
+    """A function that applies a node to x `copies` times, each with its own packed copy of the weights."""
+    onnx = _onnx()
+    names = [[f"weight{copy}.{i}" for i in range(len(weights))] for copy in range(copies)]
+    stored = [
+        onnx.numpy_helper.from_array(each.numpy(), name)
+        for own in names
+        for each, name in zip(weights, own, strict=True)
+    ]
+    nodes = [
+        onnx.helper.make_node(op_type, ["x", *own], [f"y{copy}"], domain="com.microsoft", **attributes)
+        for copy, own in enumerate(names)
+    ]
+    source, *results = (
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+        for name in ["x", *(node.output[0] for node in nodes)]
+    )
+    session, feed = (
+        _session(onnx.helper.make_graph(nodes, op_type, [source], results, stored)),
+        {"x": x.numpy()},
+    )
+    return lambda: torch.from_numpy(session.run(None, feed)[0])
+
+
 def onnx_node(op_type, inputs, outputs, **attributes):
     """A function that runs one com.microsoft node on these tensors, in place. Both are lists; None skips one."""
     if any(tensor is not None and tensor.dtype == torch.bfloat16 for tensor in inputs):
         raise Unavailable("no bf16 kernel")
-    try:
-        import onnx
-        import onnxruntime
-    except ImportError as error:
-        raise Unavailable("not installed") from error
-
+    onnx = _onnx()
     kinds = {
         torch.float32: (onnx.TensorProto.FLOAT, np.float32),
         torch.int32: (onnx.TensorProto.INT32, np.int32),
@@ -56,16 +95,7 @@ def onnx_node(op_type, inputs, outputs, **attributes):
         for side in sides
     ]
     node = onnx.helper.make_node(op_type, *names, domain="com.microsoft", **attributes)
-    opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
-    model = onnx.helper.make_model(
-        onnx.helper.make_graph([node], op_type, *declared), opset_imports=opsets, ir_version=10
-    )
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    session = _session(onnx.helper.make_graph([node], op_type, *declared))
     binding = session.io_binding()
     for bind, side in zip((binding.bind_input, binding.bind_output), sides, strict=True):
         for name, tensor in side.items():

@@ -56,5 +56,7 @@ def bandwidth(size):
     return _best_rate(lambda thread: probes.read_memory(buffers[thread].data_ptr(), share, passes))
 
 
-def floor(flops, size):
-    return max(flops / peak_flops(), size / bandwidth(size))
+def floor(flops, size, working_set=None):
+    return max(
+        flops / peak_flops(), size / (bandwidth.__wrapped__(working_set) if working_set else bandwidth(size))
+    )

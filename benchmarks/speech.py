@@ -144,9 +144,13 @@ def divergence(logits, reference):
     return (wanted.exp() * (wanted - logs)).sum(-1).mean().item()
 
 
-def main():
+def ensure_checkpoint():
     if not (FOLDER / "config.json").exists():
         alone(write_checkpoint)
+
+
+def main():
+    ensure_checkpoint()
     columns = [
         "weights", "frames/s, batch 1", "batch 8", "GB/s at batch 1", "of bandwidth", "real-time factor", "first audio, s",
         "load, s", "peak GB", "KL slow", "KL fast",

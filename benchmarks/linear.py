@@ -1,0 +1,121 @@
+"""A few rows times a large weight. Each contender turns over enough copies of it to defeat the caches."""
+
+import copy
+from itertools import cycle
+
+import torch
+from torch.nn import functional
+
+from benchmarks import peers
+from benchmarks.harness import Contender, Unavailable
+from offroad.ops.linear import linear, quantize
+
+TITLE = "Linear"
+OUTPUTS, DEPTH, GROUP, WORKING_SET = 9728, 2560, 32, 400 << 20
+BITS = {"bf16": 16, "int8": 8, "int4": 4}
+
+
+class Case:
+    dtype = torch.bfloat16
+
+    def __init__(self, weights, rows):
+        self.name, self.bits = f"{weights} weights, batch {rows}", BITS[weights]
+        torch.manual_seed(0)
+        self.x = torch.randn(rows, DEPTH).bfloat16()
+        # Weights that every format holds exactly, so that all contenders compute the same product.
+        self.codes = torch.randint(-7, 8, (OUTPUTS, DEPTH), dtype=torch.int8)
+        self.codes[:, ::GROUP] = -8
+        self.scale = 2**-9
+        self.weight = self.codes.bfloat16() * self.scale
+        self.streamed = OUTPUTS * DEPTH * self.bits // 8
+        self.bytes, self.working_set = self.streamed, WORKING_SET
+        self.flops = 0  # integer and bf16 products can beat the fp32 peak, so only memory sets a floor
+
+    def expected(self):
+        return self.x.double() @ self.weight.double().T
+
+    def in_turn(self, make):
+        """A contender from `make`, which gives a function with its own copy of the weights."""
+        runs = cycle([make() for _ in range(WORKING_SET // self.streamed)])
+        return Contender(lambda: next(runs)())
+
+
+def cases():
+    return (Case(weights, rows) for weights in BITS for rows in (1, 8))
+
+
+def ours(case):
+    stored = case.weight if case.bits == 16 else quantize(case.weight, case.bits)
+
+    def make():
+        weight = copy.deepcopy(stored)
+        return lambda: linear(case.x, weight)
+
+    return case.in_turn(make)
+
+
+def stock_torch(case):
+    if case.bits == 4:
+        packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(case.codes.int() + 8, 1)
+        scales = torch.tensor([case.scale, 0]).bfloat16().repeat(DEPTH // GROUP, OUTPUTS, 1)
+        function, stored = torch.ops.aten._weight_int4pack_mm_for_cpu, (packed, GROUP, scales)
+    elif case.bits == 8:
+        function, stored = (
+            torch._weight_int8pack_mm,
+            (case.codes, torch.full([OUTPUTS], case.scale).bfloat16()),
+        )
+    else:
+        function, stored = functional.linear, (case.weight,)
+
+    def make():
+        arguments = copy.deepcopy(stored)
+        return lambda: function(case.x, *arguments)
+
+    return case.in_turn(make)
+
+
+def onnxruntime(case):
+    """It rounds x to int8, which is its fastest setting. One session holds all the copies, to share its threads."""
+    if case.bits == 16:
+        raise Unavailable("no bf16 kernel")
+    codes = (case.codes.int() + (1 << (case.bits - 1))).byte()
+    codes = codes if case.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+    group = GROUP if case.bits == 4 else 256
+    stored = [codes.view(OUTPUTS, DEPTH // group, -1), torch.full([OUTPUTS * DEPTH // group], case.scale)]
+    options = {"K": DEPTH, "N": OUTPUTS, "bits": case.bits, "block_size": group, "accuracy_level": 4}
+    copies = WORKING_SET // case.streamed
+    run = peers.onnx_products("MatMulNBits", case.x.float(), stored, copies, **options)
+    return Contender(run, calls=copies)
+
+
+def vllm_cpu(case):
+    ops, rows = peers.vllm_ops(), len(case.x)
+    if case.bits == 4:
+        raise Unavailable("no int4 kernel of this form")
+    out = torch.empty(rows, OUTPUTS, dtype=torch.bfloat16)
+    x8, x_scales = torch.empty_like(case.x, dtype=torch.int8), torch.empty(rows, 1)
+    scales = torch.full([OUTPUTS, 1], case.scale)
+
+    def make_bf16():
+        handle = torch.tensor(ops.create_onednn_mm_handler(case.weight.T, 32))
+        return lambda: ops.onednn_mm(out, case.x, None, handle) or out
+
+    def make_int8():
+        handle = torch.tensor(
+            ops.create_onednn_scaled_mm_handler(case.codes.T, scales, out.dtype, True, False, 32)
+        )
+
+        def run():
+            ops.dynamic_scaled_int8_quant(x8, case.x, x_scales, None)
+            ops.onednn_scaled_mm(out, x8, x_scales, None, None, None, handle)
+            return out
+
+        return run
+
+    try:
+        return case.in_turn(make_bf16 if case.bits == 16 else make_int8)
+    except (AttributeError, RuntimeError) as error:
+        raise Unavailable("no such kernel on this CPU") from error
+
+
+CONTENDERS = {"offroad": ours, "torch": stock_torch, "onnxruntime": onnxruntime, "vllm-cpu": vllm_cpu}
