@@ -70,6 +70,14 @@ const Kernels& active_kernels() { return *active.load()->kernels; }
 // The test kernels emulate them.
 bool has_bf16_products() { return bf16_products_allowed && (cpu_has_bf16_products || active.load()->name == "wide"); }
 
+bool has_byte_products() {
+#if defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) >> 20 & 1;
+#else
+  return true;  // as all of Apple's do; on x86 only the test kernels ask
+#endif
+}
+
 void allow_bf16_products(bool allowed) { bf16_products_allowed = allowed; }
 
 std::string active_isa() { return active.load()->name; }

@@ -60,7 +60,7 @@ nb::object call(Fields in, int threads) {
   const bool steady = in.flag();
   require(x.is_float() && x.rank == 2 && x.shape[1] > 0 && weight.rank == 2 && is_float(dtype));
   Problem p{};
-  p.has_pair_products = has_bf16_products();
+  p.has_pair_products = has_bf16_products(), p.has_byte_products = has_byte_products();
   p.rows = x.shape[0], p.depth = x.shape[1], p.outputs = weight.shape[0];
   const Index blocks = ceil_div(p.depth, kBlock);
   if (multipliers) {

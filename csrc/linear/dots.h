@@ -10,8 +10,13 @@ namespace {
 // A tile of sums stays in registers. A panel of weight rows shares each span of x while that is in L1.
 constexpr int kTileOutputs = 3, kTileRows = kRegisters == 32 ? 8 : 3, kPanelOutputs = 24, kStreamedRows = 2;
 
+bool uses_bytes(const Problem& p) {
+  return kHasByteMath && p.has_byte_products && p.x.dtype != DType::f32 && p.format == Weights::int8;
+}
+
+// Whether x is staged as 16-bit integers.
 bool uses_shorts(const Problem& p) {
-  return kHasShortMath && p.x.dtype != DType::f32 && (p.format == Weights::int8 || p.format == Weights::int4);
+  return uses_bytes(p) || (kHasShortMath && p.x.dtype != DType::f32 && (p.format == Weights::int8 || p.format == Weights::int4));
 }
 
 // A staged row is its padded items, then the scale of each span.
@@ -29,15 +34,17 @@ size_t staged_bytes(const Problem& p) { return p.rows * Staging(p).pitch; }
 size_t scratch_bytes(const Problem&) { return 0; }
 
 // Returns the scale. NaN and infinity pass through it.
-float to_shorts(const float* items, Index count, char* to) {
+float to_shorts(const float* items, Index count, bool as_bytes, char* to) {
+  const float range = as_bytes ? ByteMath::kLargest : 32767;
   Vec largest{}, poison{};
   for (Index i = 0; i < count; i += kLanes) largest = max(abs(load(items + i)), largest), poison += load(items + i) * 0.0f;
-  const float most = fold_max(largest)[0], fault = fold_sum(poison)[0], factor = most > 1e-30f && fault == 0 ? 32767 / most : 0;
+  const float most = fold_max(largest)[0], fault = fold_sum(poison)[0], factor = most > 1e-30f && fault == 0 ? range / most : 0;
   for (Index i = 0; i < count; i += kLanes) {
     const Vec rounded = load(items + i) * factor + 12582912.0f;  // leaves the integer in the low bits
     write(to + 2 * i, __builtin_convertvector((UVec)rounded, HalfBits));
   }
-  return most / 32767 + fault;
+  for (Index i = 0; as_bytes && i < count; i += ByteMath::kItems) ByteMath::split(to + 2 * i);
+  return most / range + fault;
 }
 
 void stage(const Problem& p, Index row) {
@@ -49,7 +56,7 @@ void stage(const Problem& p, Index row) {
     const Index count = lesser(kSpan, staging.depth - k);
     float* items = uses_shorts(p) || uses_pairs(p) ? span : reinterpret_cast<float*>(to) + k;
     read_items(p, row, k, count, items);
-    if (uses_shorts(p)) write(to + staging.scales + 4 * (k / kSpan), to_shorts(items, count, to + 2 * k));
+    if (uses_shorts(p)) write(to + staging.scales + 4 * (k / kSpan), to_shorts(items, count, uses_bytes(p), to + 2 * k));
     else if (uses_pairs(p)) store_row<BF16>(to + 2 * k, 2, count, items, 1);
     else order_as_unpacked(p, items, count);
   }
@@ -198,6 +205,8 @@ void multiply_shorts(const Problem& p, Range outputs) {
 void multiply(const Problem& p, Range, Range outputs, char*) {
   if (uses_pairs(p)) {
     if constexpr (kHasPairMath) multiply_as<PairMath, PairWeights>(p, outputs);
+  } else if (uses_bytes(p)) {
+    if constexpr (kHasByteMath) multiply_as<ByteMath, ByteWeights>(p, outputs);
   } else if (uses_shorts(p)) {
     p.format == Weights::int8 ? multiply_shorts<Int8Weights>(p, outputs) : multiply_shorts<Int4Weights>(p, outputs);
   } else {

@@ -15,7 +15,7 @@ struct Problem {
   Matrix x, gate, weight, multipliers, scales, bias, out;
   Weights format;
   Index rows, outputs, depth;
-  bool has_pair_products;  // in this CPU, for bf16
+  bool has_pair_products, has_byte_products;  // this CPU's dot products of bf16, and Arm's of int8
   char* staged;  // x, as the kernel wants it
 };
 

@@ -4,6 +4,14 @@
 #include "formats.h"
 #include "linear/problem.h"
 
+// Lets the assembler take instructions that the CPU is asked about at run time. It names the newest
+// architecture that a compiler's default may be, since it holds for the rest of the file.
+#if defined(__ARM_FEATURE_DOTPROD) && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#define OFFROAD_ARM_DOTS ""
+#else
+#define OFFROAD_ARM_DOTS ".arch armv8.5-a+crypto+sha3+fp16+dotprod+bf16\n"
+#endif
+
 namespace offroad::OFFROAD_ISA {
 
 using namespace linear;
@@ -23,7 +31,8 @@ struct FloatMath {
 
 // bf16 times bf16, two products a lane, summed in fp32. The instructions are written out, so that one build
 // serves CPUs with and without them.
-#if defined(OFFROAD_ISA_AVX512) || defined(OFFROAD_ISA_NEON) || defined(OFFROAD_ISA_WIDE)
+#if (defined(OFFROAD_ISA_AVX512) || defined(OFFROAD_ISA_NEON) || defined(OFFROAD_ISA_WIDE)) && \
+    (__GNUC__ >= 10 || __clang_major__ >= 12)  // older assemblers lack them
 constexpr bool kHasPairMath = true;
 #else
 constexpr bool kHasPairMath = false;
@@ -39,7 +48,7 @@ struct PairMath {
 #if defined(OFFROAD_ISA_AVX512)
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #elif defined(OFFROAD_ISA_NEON)
-    asm(".arch armv8.2-a+dotprod+bf16\n bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+    asm(OFFROAD_ARM_DOTS "bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
 #else
     sum += (Vec)(a << 16) * (Vec)(b << 16) + (Vec)(a & 0xffff0000u) * (Vec)(b & 0xffff0000u);
 #endif
@@ -74,6 +83,43 @@ struct ShortMath {
   INLINE Vec add_to(Vec total, Sum sum, float scale) { return total + to_float(sum) * scale; }
 };
 
+// Arm's dot products take bytes. A vector of x holds the high bytes of such 16-bit integers and then the low
+// ones, and meets its weights twice over.
+#if (defined(OFFROAD_ISA_NEON) || defined(OFFROAD_ISA_WIDE)) && (__GNUC__ >= 10 || __clang_major__ >= 12)
+constexpr bool kHasByteMath = true;
+#else
+constexpr bool kHasByteMath = false;
+#endif
+
+typedef int8_t Bytes __attribute__((vector_size(kLanes * 4)));
+
+struct ByteMath {
+  using Operand = Bytes;
+  using Sum = IVec;
+  static constexpr Index kItems = 2 * kLanes, kSpan = ShortMath<false>::kSpan;
+  static constexpr bool kScaled = true;
+  static constexpr float kLargest = 127 * 256 + 127;  // both bytes are signed
+  INLINE Sum multiply_add(Sum sum, Operand a, Operand b) {
+#if defined(OFFROAD_ISA_NEON)
+    asm(OFFROAD_ARM_DOTS "sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+#else
+    for (int i = 0; i < 4 * kLanes; ++i) sum[i / 4] += a[i] * b[i];
+#endif
+    return sum;
+  }
+  INLINE Vec add_to(Vec total, Sum sum, float scale) {
+    Vec place;
+    UNROLL for (int i = 0; i < kLanes; ++i) place[i] = i < kLanes / 2 ? 256 : 1;
+    return total + to_float(sum) * (place * scale);
+  }
+  // In place, on one vector of 16-bit integers.
+  INLINE void split(char* items) {
+    const Shorts whole = read<Shorts>(items);
+    write(items, __builtin_convertvector((whole + 128) >> 8, PairBytes));
+    write(items + kItems, __builtin_convertvector(whole, PairBytes));
+  }
+};
+
 INLINE void widen(const char* from, Shorts& to) {
 #if defined(OFFROAD_ISA_AVX512)
   to = (Shorts)_mm512_maskz_cvtepi8_epi16(~0u, read<__m256i>(from));
@@ -102,6 +148,17 @@ struct FloatWeights {
 struct PairWeights {
   static constexpr Index kBits = 16;
   INLINE void unpack(const char* row, const char*, Index k, UVec (&to)[1]) { to[0] = read<UVec>(row + 2 * k); }
+};
+
+struct ByteWeights {
+  static constexpr Index kBits = 8;
+  INLINE void unpack(const char* row, const char*, Index k, Bytes (&to)[1]) {
+#if defined(OFFROAD_ISA_NEON)
+    to[0] = (Bytes)vdupq_n_u64(read<uint64_t>(row + k));
+#else
+    for (int i = 0; i < 4 * kLanes; ++i) to[0][i] = row[k + i % (2 * kLanes)];
+#endif
+  }
 };
 
 struct Int8Weights {

@@ -22,6 +22,7 @@ from offroad.ops.linear.call import Call
 _MOST_ROWS = (2, 11, 64)
 _KINDS = (("1 or 2 rows", 1), ("3 to 11 rows", 8), ("12 to 64 rows", 32), ("over 64 rows", 192))
 _TIMED_SHAPE, _ROUNDS, _MOST_SECONDS = (3072, 1024), 8, 0.5
+_TIE = 1.05  # torch must win by more than noise, since a verdict is kept
 _LEAST_SIZE = 64  # of either axis of a weight: the kernels work in blocks of that many
 
 
@@ -105,4 +106,4 @@ def _why_slower(dtype: torch.dtype, weight_dtype: torch.dtype, rows: int) -> str
                 start = time.perf_counter()
                 contender()
                 best[i] = min(best[i], time.perf_counter() - start)
-    return None if best[0] <= best[1] else "torch is faster here"
+    return None if best[0] <= best[1] * _TIE else "torch is faster here"
