@@ -4,12 +4,22 @@
 #include "formats.h"
 #include "linear/problem.h"
 
-// Lets the assembler take instructions that the CPU is asked about at run time. It names the newest
-// architecture that a compiler's default may be, since it holds for the rest of the file.
-#if defined(__ARM_FEATURE_DOTPROD) && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+// Dot products are written in assembly, so that one build serves CPUs with and without them. Older assemblers
+// lack them, and Clang's for Arm takes only those that it was told to compile for, as it is on a Mac.
+#if defined(OFFROAD_ISA_NEON) && defined(__clang__)
+#define OFFROAD_ARM_DOTS ""
+#define OFFROAD_PAIR_MATH (__ARM_FEATURE_BF16_VECTOR_ARITHMETIC + 0)
+#define OFFROAD_BYTE_MATH (__ARM_FEATURE_DOTPROD + 0)
+#elif defined(OFFROAD_ISA_NEON) && __GNUC__ >= 10
+#ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
 #define OFFROAD_ARM_DOTS ""
 #else
-#define OFFROAD_ARM_DOTS ".arch armv8.5-a+crypto+sha3+fp16+dotprod+bf16\n"
+#define OFFROAD_ARM_DOTS ".arch armv8.5-a+crypto+sha3+fp16+dotprod+bf16\n"  // for the rest of the file too
+#endif
+#define OFFROAD_PAIR_MATH 1
+#define OFFROAD_BYTE_MATH 1
+#elif defined(OFFROAD_ISA_AVX512) && (__GNUC__ >= 10 || defined(__clang__))
+#define OFFROAD_PAIR_MATH 1
 #endif
 
 namespace offroad::OFFROAD_ISA {
@@ -29,10 +39,8 @@ struct FloatMath {
   INLINE Vec add_to(Vec total, Sum sum, float) { return total + sum; }
 };
 
-// bf16 times bf16, two products a lane, summed in fp32. The instructions are written out, so that one build
-// serves CPUs with and without them.
-#if (defined(OFFROAD_ISA_AVX512) || defined(OFFROAD_ISA_NEON) || defined(OFFROAD_ISA_WIDE)) && \
-    (__GNUC__ >= 10 || __clang_major__ >= 12)  // older assemblers lack them
+// bf16 times bf16, two products a lane, summed in fp32.
+#if OFFROAD_PAIR_MATH || defined(OFFROAD_ISA_WIDE)
 constexpr bool kHasPairMath = true;
 #else
 constexpr bool kHasPairMath = false;
@@ -45,9 +53,9 @@ struct PairMath {
   static constexpr bool kScaled = false;
   INLINE Operand broadcast(const float* step) { return UVec{} + read<uint32_t>(step); }
   INLINE Sum multiply_add(Sum sum, Operand a, Operand b) {
-#if defined(OFFROAD_ISA_AVX512)
+#if OFFROAD_PAIR_MATH && defined(OFFROAD_ISA_AVX512)
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif defined(OFFROAD_ISA_NEON)
+#elif OFFROAD_PAIR_MATH
     asm(OFFROAD_ARM_DOTS "bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
 #else
     sum += (Vec)(a << 16) * (Vec)(b << 16) + (Vec)(a & 0xffff0000u) * (Vec)(b & 0xffff0000u);
@@ -85,7 +93,7 @@ struct ShortMath {
 
 // Arm's dot products take bytes. A vector of x holds the high bytes of such 16-bit integers and then the low
 // ones, and meets its weights twice over.
-#if (defined(OFFROAD_ISA_NEON) || defined(OFFROAD_ISA_WIDE)) && (__GNUC__ >= 10 || __clang_major__ >= 12)
+#if OFFROAD_BYTE_MATH || defined(OFFROAD_ISA_WIDE)
 constexpr bool kHasByteMath = true;
 #else
 constexpr bool kHasByteMath = false;
@@ -100,7 +108,7 @@ struct ByteMath {
   static constexpr bool kScaled = true;
   static constexpr float kLargest = 127 * 256 + 127;  // both bytes are signed
   INLINE Sum multiply_add(Sum sum, Operand a, Operand b) {
-#if defined(OFFROAD_ISA_NEON)
+#if OFFROAD_BYTE_MATH
     asm(OFFROAD_ARM_DOTS "sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
 #else
     for (int i = 0; i < 4 * kLanes; ++i) sum[i / 4] += a[i] * b[i];

@@ -268,3 +268,8 @@ def test_hub_names(monkeypatch):
     assert Speaker()._codec.hop == 2048 and asked == ["fishaudio/s2-pro"]
     with pytest.raises(ValueError, match="neither a folder nor a hub name"):
         checkpoint.locate("./no/such/folder")
+
+
+@pytest.mark.parametrize("data", [b"Hello there\0", b"Hello\0there!", "Grüß dich\0\0\0".encode()])
+def test_a_stray_zero_byte_does_not_make_utf16(data):
+    assert text.decode(data, "it") == data.decode()

@@ -31,6 +31,14 @@ _CUTS = [
 ]
 
 
+def _is_unmarked_utf16(data: bytes) -> bool:
+    """Spaces and Latin letters have a zero byte there. Readable UTF-8 with a stray one is not that."""
+    zeros = data.count(0)
+    if zeros == 0 or 3 * zeros >= len(data):
+        return zeros > 0
+    return re.search("[\x01-\x08\x0e-\x1f\ufffd]", data.decode(errors="replace")) is not None
+
+
 def decode(data: bytes, source: str) -> str:
     """The text of a file, as editors save it."""
     marks = {
@@ -40,9 +48,7 @@ def decode(data: bytes, source: str) -> str:
         codecs.BOM_UTF16_BE: "utf-16",
     }
     encoding = next((name for mark, name in marks.items() if data.startswith(mark)), "utf-8")
-    if (
-        encoding == "utf-8" and b"\0" in data
-    ):  # UTF-16 with no mark, in which spaces and Latin letters have a zero byte
+    if encoding == "utf-8" and _is_unmarked_utf16(data):
         encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
     try:
         text = data.decode(encoding)
