@@ -69,6 +69,21 @@ def test_cached_decoding_equals_a_full_pass(name, prompt, backend):
         close(torch.cat(outputs, 1), layer(x))
 
 
+@pytest.mark.parametrize("allocated", [False, True])
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "mha"])
+def test_parts_of_a_batch_keep_their_own_rows(name, allocated):
+    layer, x, params = scrambled(LAYERS[name](24, layer_idx=0)), torch.randn(4, 6, 24), Params(9, 4)
+    if allocated:
+        params.key_value_memory_dict[0] = layer.allocate_inference_cache(4, 9)
+    want = layer(x)
+    for tokens in (slice(0, 4), slice(4, 5), slice(5, 6)):
+        for rows in (slice(0, 2), slice(2, 4)):
+            params.seqlen_offset, params.batch_size_offset = tokens.start, rows.start
+            close(layer(x[rows, tokens], inference_params=params), want[rows, tokens])
+    with pytest.raises(ValueError, match="ends at row 6"):
+        layer(x[:, :1], inference_params=params)
+
+
 def test_attention_decodes_rows_of_different_lengths():
     layer, x, params = scrambled(LAYERS["mha"](24, layer_idx=0)), torch.randn(2, 7, 24), Params(9, 2)
     layer(x[:, :6], inference_params=params)
@@ -239,7 +254,7 @@ ERRORS = {
         torch.ones(1, 4, 2), U[..., 0], U[..., 0], A, B[..., 0], B[..., 0], state_batch_indices=ints(1)
     ),
     "one token at a time": lambda: _decode(Mamba(8, layer_idx=0), tokens=2),
-    "states for 1 sequences, not 2": lambda: _decode(Mamba(8, layer_idx=0), batch=2),
+    "ends at row 2, but inference_params holds 1": lambda: _decode(Mamba(8, layer_idx=0), batch=2),
     "needs a layer_idx": lambda: _decode(Mamba(8)),
     "process_group": lambda: Mamba2(64, process_group=object()),
     "headdim = 64 does not divide": lambda: Mamba2(40),

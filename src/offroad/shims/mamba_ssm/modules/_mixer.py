@@ -42,6 +42,24 @@ def only_token(hidden_states: Tensor) -> Tensor:
     return hidden_states[:, 0]
 
 
+def cache_rows(layer: Any, params: Any, batch: int, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
+    """This batch's rows of a layer's states. They are made on first use, and a prompt may add rows."""
+    if layer.layer_idx is None:
+        raise InputError("a layer needs a layer_idx to be given inference_params")
+    caches, start = params.key_value_memory_dict, getattr(params, "batch_size_offset", 0)
+    end = start + batch
+    if layer.layer_idx not in caches:
+        caches[layer.layer_idx] = layer.allocate_inference_cache(end, params.max_seqlen, dtype=dtype)
+    states = caches[layer.layer_idx]
+    if (rows := len(states[0])) < end:
+        if params.seqlen_offset > 0:
+            raise InputError(f"the batch ends at row {end}, but inference_params holds {rows} rows")
+        states = caches[layer.layer_idx] = tuple(
+            x if x is None else torch.cat([x, x.new_zeros(end - rows, *x.shape[1:])]) for x in states
+        )
+    return tuple(x if x is None or len(x) == batch else x[start:end] for x in states)
+
+
 class Mixer(nn.Module):
     conv1d: nn.Conv1d
     activation: str
@@ -55,16 +73,7 @@ class Mixer(nn.Module):
     def _get_states_from_cache(
         self, inference_params: Any, batch_size: int, initialize_states: bool = False
     ) -> tuple[Tensor, Tensor]:
-        if self.layer_idx is None:
-            raise InputError("a layer needs a layer_idx to be given inference_params")
-        cache = inference_params.key_value_memory_dict
-        if self.layer_idx not in cache:
-            cache[self.layer_idx] = self.allocate_inference_cache(batch_size, inference_params.max_seqlen)
-        conv_state, ssm_state = cache[self.layer_idx]
-        if conv_state.shape[0] != batch_size:
-            raise InputError(
-                f"inference_params holds states for {conv_state.shape[0]} sequences, not {batch_size}"
-            )
+        conv_state, ssm_state = cache_rows(self, inference_params, batch_size)
         return (conv_state.zero_(), ssm_state.zero_()) if initialize_states else (conv_state, ssm_state)
 
     def _zero_states(self, *shape: int, dtype: torch.dtype | None) -> Tensor:

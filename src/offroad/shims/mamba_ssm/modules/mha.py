@@ -9,6 +9,7 @@ from offroad.ops._checks import InputError
 from offroad.ops.attention import attention
 from offroad.shims._common import refuse
 from offroad.shims.flash_attn.layers.rotary import RotaryEmbedding
+from offroad.shims.mamba_ssm.modules._mixer import cache_rows
 
 __all__ = ["MHA"]
 
@@ -87,15 +88,7 @@ class MHA(nn.Module):
         return out.to(q.dtype)
 
     def _cache_rows(self, kv: Tensor, params: Any) -> Tensor:
-        if self.layer_idx is None:
-            raise InputError("a layer needs a layer_idx to be given inference_params")
-        caches, end = params.key_value_memory_dict, params.batch_size_offset + len(kv)
-        if self.layer_idx not in caches:
-            caches[self.layer_idx] = self.allocate_inference_cache(end, params.max_seqlen, kv.dtype)
-        cache = caches[self.layer_idx][0]
-        if end > len(cache):
-            raise InputError(f"the batch ends at row {end}, but the cache has {len(cache)} rows")
-        return cache[params.batch_size_offset : end]
+        return cache_rows(self, params, len(kv), kv.dtype)[0]
 
     def _update_kv_cache(self, kv: Tensor, inference_params: Any) -> Tensor:
         """Store kv (batch, tokens, 2, heads, dim), and return the cache up to its end."""
