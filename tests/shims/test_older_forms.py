@@ -110,7 +110,7 @@ def test_the_number_of_results_follows_the_version_or_the_caller(play):
     assert len(unpad(x, mask)) == 5 and want.shape == (10, 2, 8)
     _, _, _, longest = unpad(x, mask)
     out, lse = third(*qkv, *layout)
-    first = third(*qkv, *layout)[0]
+    first = third(*qkv, *layout)[0].unflatten(0, (1, 10))[0]
     assert longest == 2 and torch.equal(out, want) and torch.equal(first, want) and lse.shape == (2, 10)
     assert third(*qkv, *layout)[1].shape == (2, 8)
     dense = offroad.resolve("flash_attn_interface.flash_attn_func")
@@ -120,6 +120,21 @@ def test_the_number_of_results_follows_the_version_or_the_caller(play):
     play("flash-attn==2.6.3,flash-attn-3==3.0.0b1")
     assert len(unpad(x, mask)) == 4
     assert isinstance(third(*qkv, *layout), tuple) and isinstance(dense(*(x[None] for x in qkv)), tuple)
+
+
+def test_a_call_that_makes_sense_for_one_tensor_gets_one():
+    dense, varlen = (
+        offroad.resolve(f"flash_attn_interface.flash_attn{kind}_func") for kind in ("", "_varlen")
+    )
+    (qkv, layout), (q, k, v) = packed(), torch.randn(3, 2, 4, 2, 8)
+    with pytest.warns(RuntimeWarning, match="--as flash-attn-3"):
+        guided, unguided = dense(q, k, v)
+    close(torch.stack([guided, unguided]), attend(q, k, v))
+    with pytest.warns(RuntimeWarning, match="--as flash-attn-3"):
+        token = varlen(*qkv, *layout)[0]
+    close(token, attend(qkv[0][:5], qkv[1][:3], qkv[2][:3])[0])
+    first, second = list(map(dense, q[:, None], k[:, None], v[:, None]))
+    close(torch.cat([first, second]), attend(q, k, v))
 
 
 def test_the_extension_takes_each_release_s_arguments():
@@ -197,6 +212,19 @@ def test_xformers(backend, calls):
             attention(q, k, v, bad)
 
 
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("xformers.ops.memory_efficient_attention", ()), ("sageattention.sageattn", ("NHD",))],
+)
+def test_mixed_dtypes_work_under_autocast_as_in_sdpa(name, layout):
+    q, k, v = torch.randn(3, 1, 4, 2, 8).bfloat16()
+    with torch.autocast("cpu"):
+        got = offroad.resolve(name)(q.float(), k.float(), v, *layout)
+    torch.testing.assert_close(got.double(), attend(q, k, v), atol=2e-2, rtol=2e-2)
+    with pytest.raises(ValueError, match="dtype"):
+        offroad.resolve(name)(q.float(), k.float(), v, *layout)
+
+
 def test_xformers_helpers():
     layer, x = offroad.resolve("xformers.ops.SwiGLU")(8, 6), torch.randn(3, 2, 8)
     gate, value = linear(layer.w12, x).chunk(2, -1)
@@ -220,6 +248,8 @@ def test_sageattention(play):
     assert torch.equal(k, before)
     qkv, layout = packed()
     close(offroad.resolve("sageattention.sageattn_varlen")(*qkv, *layout, True), each(*qkv, "top left"))
+    varlen = offroad.resolve("sageattention.sageattn_varlen")
+    close(varlen(*qkv, *layout, True, scale=1.0), each(qkv[0] * 8**0.5, *qkv[1:], "top left"))
     play("sageattention==2.2.0")
     _, lse = sage(q, k, v, "NHD", False, 1.0, True)
     close(lse, torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, 2)).logsumexp(-1))

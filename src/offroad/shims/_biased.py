@@ -3,6 +3,14 @@
 import torch
 from torch import Tensor
 
+from offroad.ops._checks import FLOATS
+
+
+def op_takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Under autocast SDPA also takes mixed dtypes, and a program that used it before may rely on that."""
+    is_mixed = not q.dtype == k.dtype == v.dtype and torch.is_autocast_enabled(q.device.type)
+    return q.dtype in FLOATS and not is_mixed
+
 
 def biased_attention(
     q: Tensor,

@@ -7,7 +7,7 @@ from types import CodeType
 
 import torch
 
-FIRST = -1
+FIRST, FIRST_UNFLATTENED = -1, -2
 
 # Hashing a code object is slow, so the key is its id, and the value keeps it alive.
 _known: dict[tuple[int, int], tuple[CodeType, int | None]] = {}
@@ -15,7 +15,10 @@ _MOST_KNOWN = 4096
 
 
 def use() -> int | None:
-    """For `a, b = f()` the number of names, and for `f()[0]`, FIRST, where f is the function that asks."""
+    """For `a, b = f()` the number of names, where f is the function that asks.
+
+    For `f()[0]` it is FIRST, and for `f()[0].unflatten(...)`, FIRST_UNFLATTENED.
+    """
     if torch.compiler.is_compiling():
         return None
     frame = sys._getframe(1).f_back
@@ -33,12 +36,19 @@ def use() -> int | None:
 def _read(code: CodeType, offset: int) -> int | None:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     at = sum(step.offset <= offset for step in steps) - 1
-    if not steps[at].opname.startswith("CALL") or at + 2 >= len(steps):
+    call = steps[at]
+    if not call.opname.startswith("CALL") or at + 3 >= len(steps):
         return None
-    first, second = steps[at + 1 : at + 3]
+    # The functions that ask take several arguments. This is another's result, as in `list(map(f, ...))`.
+    if call.opname != "CALL_FUNCTION_EX" and call.argval == 1:
+        return None
+    first, second, third = steps[at + 1 : at + 4]
     if first.opname == "UNPACK_SEQUENCE":
         return first.argval
     is_zero = (
         first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and first.argrepr in ("0", "") and first.argval == 0
     )
-    return FIRST if is_zero and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]") else None
+    if not (is_zero and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]")):
+        return None
+    is_unflattened = third.opname in ("LOAD_ATTR", "LOAD_METHOD") and third.argval == "unflatten"
+    return FIRST_UNFLATTENED if is_unflattened else FIRST

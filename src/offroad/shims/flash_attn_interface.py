@@ -4,6 +4,7 @@
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,9 +38,22 @@ __all__ = [
 KERNELS = __all__
 
 
-def _always_returns_lse() -> bool:
-    """The betas did."""
-    return versions.is_before("flash-attn-3", 3, 0)
+def _expects_lse(use: int | None, q: Tensor, is_packed: bool) -> bool:
+    """The betas always returned (out, lse). A caller gets that unasked only if `out` alone makes no sense to it."""
+    if versions.is_before("flash-attn-3", 3, 0):
+        return True
+    if use == 2 and getattr(q, "shape", ())[:1] != (2,):
+        return True
+    if is_packed and use == _call_site.FIRST_UNFLATTENED:  # packed tokens, put back in a batch
+        return True
+    if use == 2 or (is_packed and use == _call_site.FIRST):
+        warnings.warn(
+            "FlashAttention 3.0.0 returns one tensor, which this call splits along its first axis. "
+            "If it expects (out, lse), run it with --as flash-attn-3==3.0.0b1",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return False
 
 
 def flash_attn_func(
@@ -61,7 +75,7 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    return_attn_probs = return_attn_probs or _always_returns_lse() or _call_site.use() == 2
+    return_attn_probs = return_attn_probs or _expects_lse(_call_site.use(), q, is_packed=False)
     out, lse = attention(
         q, k, v, scale=softmax_scale, causal=causal, window=window_size, chunk=attention_chunk,
         softcap=softcap, qv=qv, return_lse=return_attn_probs, _names=NAMES,
@@ -95,10 +109,7 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    # Of a tensor, [0] would be one token. In flash_attn_func it is a sequence, which a caller may well want.
-    return_attn_probs = (
-        return_attn_probs or _always_returns_lse() or _call_site.use() in (2, _call_site.FIRST)
-    )
+    return_attn_probs = return_attn_probs or _expects_lse(_call_site.use(), q, is_packed=True)
     out, lse = attention(
         q, k, v, scale=softmax_scale, causal=causal, window=window_size, chunk=attention_chunk,
         softcap=softcap, qv=qv, cu_seqlens_q=cu_seqlens_q, seqlens_q=seqused_q, max_seqlen_q=max_seqlen_q,

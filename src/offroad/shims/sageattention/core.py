@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from offroad.hooks import versions
-from offroad.ops._checks import FLOATS, InputError
+from offroad.ops._checks import InputError
 from offroad.ops.attention import attention
-from offroad.shims._biased import biased_attention
+from offroad.shims._biased import biased_attention, op_takes
 from offroad.shims._common import refuse
 from offroad.shims._top_left import top_left_attention
 
@@ -55,7 +55,7 @@ def sageattn(
     return_lse = kwargs.get("return_lse", any(seventh) and not versions.is_before("sageattention", 2))
     scale = kwargs.get("scale") if sm_scale is None else sm_scale
     mask, dropout_p, lse = kwargs.get("attn_mask"), kwargs.get("dropout_p", 0.0), None
-    if mask is None and not dropout_p and q.dtype in FLOATS:
+    if mask is None and not dropout_p and op_takes(q, k, v):
         kernel: Any = top_left_attention if is_causal else attention
         out, lse = kernel(q, k, v, scale=scale, return_lse=return_lse, _names="scale=sm_scale")
     else:
@@ -90,9 +90,13 @@ def sageattn_varlen(
     smooth_k: bool = True,
     **kwargs: Any,
 ) -> Tensor:
-    refuse(attn_mask=kwargs.get("attn_mask"), dropout_p=bool(kwargs.get("dropout_p")))
+    refuse(
+        attn_mask=kwargs.get("attn_mask"), dropout_p=bool(kwargs.get("dropout_p")),
+        return_lse=bool(kwargs.get("return_lse")),
+    )  # fmt: skip
+    scale = kwargs.get("scale") if sm_scale is None else sm_scale
     kernel: Any = top_left_attention if is_causal else attention
     return kernel(
-        q, k, v, scale=sm_scale, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
+        q, k, v, scale=scale, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k, _names="scale=sm_scale",
     )[0]  # fmt: skip

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offroad.ops._checks import FLOATS, InputError
+from offroad.ops._checks import InputError
 from offroad.ops.attention import attention
-from offroad.shims._biased import biased_attention
+from offroad.shims._biased import biased_attention, op_takes
 from offroad.shims._top_left import top_left_attention
 from offroad.shims.xformers.ops.fmha import attn_bias as masks
 
@@ -99,7 +99,7 @@ def memory_efficient_attention(
         raise InputError(f"query, key and value must be tensors that all have 3, 4 or 5 axes, not {ranks}")
     shared = ranks[0] == 5 and key.stride(3) == value.stride(3) == 0
     q, k, v = _heads(query, False), _heads(key, shared), _heads(value, shared)
-    if not p and q.dtype in FLOATS and (attn_bias is None or _is_structured(attn_bias)):
+    if not p and op_takes(q, k, v) and (attn_bias is None or _is_structured(attn_bias)):
         out = _structured(q, k, v, attn_bias, scale)
     else:
         out = biased_attention(q, k, v, _matrix(attn_bias, query, k.shape[1]), p, scale)

@@ -240,6 +240,13 @@ class BlockDiagonalCausalWithOffsetPaddedKeysMask(_Blocks):
 
     @classmethod
     def from_seqlens(
-        cls, q_seqlen: Sequence[int], kv_padding: int, kv_seqlen: Sequence[int], *, device: Any = None
+        cls,
+        q_seqlen: Sequence[int],
+        kv_padding: int,
+        kv_seqlen: Sequence[int],
+        causal_diagonal: Any = None,
+        *,
+        device: Any = None,
     ) -> Self:
+        """`causal_diagonal` is from older releases. It follows from the lengths, and upstream no longer reads it."""
         return cls(_SeqLenInfo.from_seqlens(q_seqlen), _SeqLenInfo.from_seqlens(kv_seqlen, kv_padding))
