@@ -46,6 +46,13 @@ def test_cached_decoding_equals_a_full_pass(options, allocated):
 
 
 @torch.no_grad()
+def test_a_scale_base_of_zero_is_no_xpos():
+    layer, x = randomise(MHA(64, 4, rotary_emb_dim=8)), torch.randn(1, 5, 64)
+    older = MHA(64, 4, rotary_emb_dim=8, rotary_emb_scale_base=0)
+    older.load_state_dict(layer.state_dict())
+    assert torch.equal(older(x), layer(x))
+
+
 def test_each_sample_decodes_from_its_own_length():
     layer = randomise(MHA(64, 4, causal=True, layer_idx=0, rotary_emb_dim=16, use_flash_attn=True))
     x, params = torch.randn(2, 6, 64), InferenceParams(8, 2)

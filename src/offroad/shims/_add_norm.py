@@ -10,6 +10,13 @@ from offroad.ops.norm import norm
 from offroad.shims._common import check_out, overwrite, refuse
 
 
+def dtype_of_sum(x: Tensor, residual: Tensor | None, in_fp32: bool) -> torch.dtype:
+    """`in_fp32` only decides how a residual stream starts."""
+    if residual is not None:
+        return residual.dtype
+    return torch.float32 if in_fp32 else x.dtype
+
+
 def _branches(x: Tensor, x1: Tensor | None, rowscale: Tensor | None, dropout_p: float) -> Tensor:
     """What is added to the residual, in fp32."""
     total = x.float()
@@ -55,7 +62,7 @@ def add_norm(
     if not isinstance(x, Tensor):
         raise InputError(f"x must be a tensor, not {type(x).__name__}")
     dtype = out_dtype or x.dtype
-    sum_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
+    sum_dtype = dtype_of_sum(x, residual, residual_in_fp32)
     if out is not None:
         dtype = getattr(out, "dtype", dtype)
         check_out("out", out, x.shape, dtype, x.device)
@@ -137,3 +144,20 @@ class RMSNorm(nn.Module):
             dropout_p=self.drop.p if self.drop is not None and self.training else 0.0, prenorm=prenorm,
             residual_in_fp32=residual_in_fp32, zero_centered_weight=self.zero_centered_weight, is_rms_norm=True,
         )  # fmt: skip
+
+
+def add_then_norm(
+    layer: Any, x: Tensor, residual: Tensor | None, fused: bool, in_fp32: bool
+) -> tuple[Tensor, Tensor]:
+    """A block's norm of x + residual, and that sum.
+
+    Fusing normalises the sum before it is rounded. A norm of another class is called as it is.
+    """
+    if fused and isinstance(layer, nn.LayerNorm | RMSNorm):
+        return add_norm(
+            x, layer.weight, layer.bias, residual, eps=layer.eps, prenorm=True, residual_in_fp32=in_fp32,
+            zero_centered_weight=getattr(layer, "zero_centered_weight", False), is_rms_norm=isinstance(layer, RMSNorm),
+        )  # fmt: skip
+    total = x if residual is None else x + residual
+    weight = getattr(layer, "weight", None)
+    return layer(total.to(x.dtype if weight is None else weight.dtype)), total.float() if in_fp32 else total

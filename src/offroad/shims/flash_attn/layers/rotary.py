@@ -106,6 +106,7 @@ class RotaryEmbedding(torch.nn.Module):
         if older or isinstance(device, bool):
             pos_idx_in_fp32, (device,) = device, older or (None,)
         self.pos_idx_in_fp32 = pos_idx_in_fp32
+        scale_base = scale_base or None  # early releases turned xPos off with 0
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         xpos = None if scale_base is None else self._compute_scale(device)

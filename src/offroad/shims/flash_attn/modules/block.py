@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offroad.ops._checks import InputError
-from offroad.shims._add_norm import RMSNorm, add_norm
+from offroad.shims._add_norm import add_then_norm
 from offroad.shims.flash_attn.modules.mha import MHA
 from offroad.shims.flash_attn.modules.mlp import Mlp
 
@@ -28,20 +28,6 @@ class _DropPath(nn.Module):
         if not (self.training and self.p):
             return x
         return x * nn.functional.dropout(x.new_ones(x.shape[0], *[1] * (x.dim() - 1)), self.p)
-
-
-def _add_and_norm(
-    norm: Any, x: Tensor, residual: Tensor | None, fused: bool, in_fp32: bool
-) -> tuple[Tensor, Tensor]:
-    """Fusing normalises the sum before it is rounded. A norm of another class is called as it is."""
-    if fused and isinstance(norm, nn.LayerNorm | RMSNorm):
-        return add_norm(
-            x, norm.weight, norm.bias, residual, eps=norm.eps, prenorm=True, residual_in_fp32=in_fp32,
-            zero_centered_weight=getattr(norm, "zero_centered_weight", False), is_rms_norm=isinstance(norm, RMSNorm),
-        )  # fmt: skip
-    total = x if residual is None else x + residual
-    weight = getattr(norm, "weight", None)
-    return norm(total.to(x.dtype if weight is None else weight.dtype)), total.float() if in_fp32 else total
 
 
 def _mark(norms: Iterable[nn.Module | None], **flags: bool) -> None:
@@ -99,7 +85,7 @@ class Block(_Mixing):
     def _join(self, index: int, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         x = getattr(self, f"drop_path{index}")(getattr(self, f"dropout{index}")(x))
         norm = getattr(self, f"norm{index}")
-        return _add_and_norm(norm, x, residual, self.fused_dropout_add_ln, self.residual_in_fp32)
+        return add_then_norm(norm, x, residual, self.fused_dropout_add_ln, self.residual_in_fp32)
 
     def _after(self, index: int, result: Any, x: Tensor) -> Tensor:
         result, x = result if self.return_residual else (result, x)
@@ -169,6 +155,6 @@ class ParallelBlock(_Mixing):
         if hidden_states2 is not None:
             residual, x = x if residual is None else x + residual, self.dropout2(hidden_states2)
         how = self.fused_dropout_add_ln, self.residual_in_fp32
-        first, total = _add_and_norm(self.norm1, x, residual, *how)
-        second = first if self.tied_norm else _add_and_norm(self.norm2, x, residual, *how)[0]
+        first, total = add_then_norm(self.norm1, x, residual, *how)
+        second = first if self.tied_norm else add_then_norm(self.norm2, x, residual, *how)[0]
         return self.mixer(first, **(mixer_kwargs or {})), self.mlp(second), total

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from offroad.ops._checks import InputError
+from offroad.shims._add_norm import add_then_norm
 from offroad.shims.mamba_ssm._versions import NEW_OPTIONS, also_for_1x
 from offroad.shims.mamba_ssm.models.config_mamba import MambaConfig
-from offroad.shims.mamba_ssm.modules.block import Block, add_then_norm
+from offroad.shims.mamba_ssm.modules.block import Block
 from offroad.shims.mamba_ssm.modules.mamba2 import Mamba2
 from offroad.shims.mamba_ssm.modules.mamba_simple import Mamba
 from offroad.shims.mamba_ssm.modules.mha import MHA

@@ -7,22 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from offroad.ops._checks import InputError
-from offroad.shims._add_norm import RMSNorm, add_norm
+from offroad.shims._add_norm import RMSNorm, add_then_norm
 
 __all__ = ["Block"]
-
-
-def add_then_norm(
-    norm: Any, x: Tensor, residual: Tensor | None, fused: bool, in_fp32: bool
-) -> tuple[Tensor, Tensor]:
-    """The norm of x + residual, and that sum."""
-    if fused:
-        return add_norm(
-            x, norm.weight, norm.bias, residual, eps=norm.eps, prenorm=True, residual_in_fp32=in_fp32,
-            is_rms_norm=isinstance(norm, RMSNorm),
-        )  # fmt: skip
-    total = x if residual is None else x + residual
-    return norm(total.to(norm.weight.dtype)), total.float() if in_fp32 else total
 
 
 class Block(nn.Module):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from offroad.ops._checks import InputError
 from offroad.ops.norm import norm
+from offroad.shims._add_norm import dtype_of_sum
 
 __all__ = ["FusedRMSNormGated", "FusedRMSNormSwishGate", "layer_norm_gated", "rms_norm_gated"]
 KERNELS = ["layer_norm_gated", "rms_norm_gated"]
@@ -28,7 +29,7 @@ def _gated(
         raise InputError(f"g must be a tensor, not {type(g).__name__}")
     if g.shape != x.shape and (g.numel(), g.shape[-1:]) == (x.numel(), x.shape[-1:]):
         g = g.reshape(x.shape)  # upstream pairs them row by row
-    sum_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
+    sum_dtype = dtype_of_sum(x, residual, residual_in_fp32)
     results = norm(
         x, weight, bias, kind=kind, eps=eps, gate=g, activation=activation, residual=residual,
         sum_dtype=sum_dtype if prenorm else None, _names="gate=g",

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from offroad.ops._checks import InputError
 from offroad.ops.norm import norm
-from offroad.shims._add_norm import add_norm_linear
+from offroad.shims._add_norm import add_norm_linear, dtype_of_sum
 
 __all__ = [
     "GroupNorm",
@@ -35,7 +35,7 @@ def group_norm(
 ) -> Any:
     if num_groups <= 0 or x.shape[-1] % num_groups:
         raise InputError(f"num_groups = {num_groups} does not divide the last axis of x, {x.shape[-1]}")
-    sum_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
+    sum_dtype = dtype_of_sum(x, residual, residual_in_fp32)
     results = norm(
         x, weight, bias, kind="rms" if is_rms_norm else "layer", eps=eps, residual=residual,
         group_size=x.shape[-1] // num_groups, sum_dtype=sum_dtype if prenorm else None,
