@@ -181,6 +181,41 @@ def doubled(x):
     return out - 3
 
 
+def check_block_pointers():
+    @triton.jit
+    def transposed(x, out, M, N, PADDING: tl.constexpr):
+        source = tl.make_block_ptr(x, (N, M), (1, N), (0, -1), (4, 8), (0, 1))
+        to = tl.make_block_ptr(
+            out, shape=(N, 7), strides=(8, 1), offsets=(0, 0), block_shape=(4, 8), order=(1, 0)
+        )
+        for _ in range(0, N, 4):
+            block = tl.load(source, boundary_check=(0, 1), padding_option=PADDING)
+            tl.store(to, (block * 2).to(to.dtype.element_ty), boundary_check=(0, 1))
+            source, to = tl.advance(source, (4, 0)), to.advance([4, 0])
+
+    for dtype, padding, filler in ((torch.float32, "zero", 0), (torch.bfloat16, "nan", torch.nan)):
+        x, out = torch.randn(5, 6).to(dtype), torch.ones(8, 8, dtype=dtype)
+        want = out.clone()
+        want[:6, :7] = torch.nn.functional.pad(x.T * 2, (1, 1), value=filler)
+        transposed[(1,)](x, out, 5, 6, padding)
+        same(out, want)
+
+
+def check_tuning_passes_over_a_failed_static_assert():
+    @triton.autotune([triton.Config({"B": b}) for b in (16, 8, 4)], key=["N"])
+    @triton.jit
+    def add(x, N: tl.constexpr, B: tl.constexpr):
+        tl.static_assert(B <= N, "too wide")
+        tl.store(x, tl.load(x) + B)
+
+    x = torch.zeros(1)
+    for width in (4, 16):
+        add[(1,)](x, width)
+    with pytest.raises(AssertionError, match="too wide"):
+        add[(1,)](x, 2)
+    assert x.item() == 20
+
+
 def check_cuda_graph():
     x, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -43,6 +43,7 @@ class _Builder(InterpreterBuilder):  # type: ignore[misc]
     memory: list[tuple[int, int]] | None = None
     # Whether those are host copies of device memory.
     is_copy = False
+    has_written = False
 
     def cast_impl(self, src: Any, dst_type: Any) -> Any:
         if _is_bits(dst_type):
@@ -99,6 +100,7 @@ class _Builder(InterpreterBuilder):  # type: ignore[misc]
         return strays if strays.any() else None
 
     def _check_write(self, pointers: Any, mask: Any) -> None:
+        self.has_written = True
         if self._strays(pointers, mask) is not None:
             raise IndexError("the kernel writes outside the tensors that it was given")
 

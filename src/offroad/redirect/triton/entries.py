@@ -18,6 +18,10 @@ REASON = "the program's own kernels are interpreted where Triton has no device"
 _NO_DRIVER = "RuntimeError"  # what Triton raises
 
 
+class UnfitConfiguration(AssertionError):
+    """A static_assert failed, and the kernel had changed nothing."""
+
+
 def _backend() -> str | None:
     try:
         return sys.modules["triton.runtime"].driver.active.get_current_target().backend
@@ -76,9 +80,28 @@ def _prune_configs(original: Function) -> Function:
             return configs
         # Timing the interpreter says nothing, and older versions time even a single choice.
         self.cache_results, self._bench = False, lambda *args, **kwargs: [0.0, 0.0, 0.0]
-        return list(configs)[:1]
+        unfit = vars(self).get("_offroad_unfit", [])
+        return [config for config in configs if config not in unfit][:1] or list(configs)[:1]
 
     return prune_configs
+
+
+def _tune(original: Function) -> Function:
+    """Triton's autotuner passes over a configuration that fails a static_assert."""
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        unfit: list[Any] = []
+        self._offroad_unfit = unfit
+        while True:
+            try:
+                return original(self, *args, **kwargs)
+            except UnfitConfiguration:
+                if self.best_config in unfit:  # none is left
+                    raise
+                unfit.append(self.best_config)
+                self.cache.clear()
+
+    return run
 
 
 class _Driver(SimpleNamespace):
@@ -126,5 +149,6 @@ def patch(swaps: Swaps) -> None:
         swaps.wrap(import_module("triton.runtime.interpreter").InterpretedFunction, "run", _run)
     swaps.wrap(runtime.JITFunction, "run", _run)
     swaps.wrap(runtime.Autotuner, "prune_configs", _prune_configs)
+    swaps.wrap(runtime.Autotuner, "run", _tune)
     driver = type(runtime.driver)
     swaps.set(driver, "active", _active(driver.active))

@@ -19,7 +19,7 @@ from triton.runtime import JITFunction, interpreter
 
 from offroad.hooks import ledger
 from offroad.redirect import capture
-from offroad.redirect.triton import folds, language
+from offroad.redirect.triton import blocks, entries, folds, language
 from offroad.redirect.triton.builder import builder, semantic
 
 _lock = threading.RLock()  # the interpreter works by changing triton.language
@@ -53,6 +53,7 @@ def _run(function: Any, sizes: list[int], arguments: dict[str, Any]) -> None:
         values = {name: _value(on_host[name], parameters[name].annotation) for name in parameters}
         body = language.translated(function)
         builder.set_grid_dim(*sizes)
+        builder.has_written = False
         try:
             for z, y, x in itertools.product(*map(range, reversed(sizes))):
                 builder.set_grid_idx(x, y, z)
@@ -120,11 +121,27 @@ def _interpreting() -> Iterator[None]:
             swap(tl, name, folding)
             swap(tl.core, name, folding)
             swap(tl.tensor, name, _method(folding))
+        for name, replacement in {
+            "make_block_ptr": blocks.make,
+            "advance": blocks.advance,
+            "load": functools.partial(blocks.load, tl.core.load),
+            "store": functools.partial(blocks.store, tl.core.store),
+            "static_assert": _static_assert,
+        }.items():
+            for owner in (tl, tl.core):  # some versions lack the name, and _restore then removes it
+                setattr(owner, name, replacement)
         for name, member in list(vars(tl.tensor).items()):
             if language.is_kernel(member):  # such as x.sum()
                 swap(tl.tensor, name, _method(member))
         _check_repairs()
         yield
+
+
+def _static_assert(cond: Any, msg: Any = "") -> None:
+    if not cond:
+        # The compiler would have stopped before any store. After one, no other configuration may be tried.
+        error = AssertionError if builder.has_written else entries.UnfitConfiguration
+        raise error(f"a static_assert of the kernel fails. {language.plain(msg)}".strip())
 
 
 def _restore(owner: Any, before: dict[str, Any]) -> None:
