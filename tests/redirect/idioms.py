@@ -620,6 +620,24 @@ def start():
         npu.start()
 
 
+@cpu_idiom
+def attention_kernels_by_name():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    q, (k, v) = torch.randn(1, 2, 3, 8, device="cuda"), torch.randn(2, 1, 2, 5, 8, device="cuda")
+
+    def check(out, lse=None, diagonal=0):
+        scores = (q.double() @ k.double().mT / 8**0.5) + torch.full((3, 5), -torch.inf).triu(diagonal + 1)
+        torch.testing.assert_close(out, (scores.softmax(-1) @ v.double()).float())
+        if lse is not None:
+            torch.testing.assert_close(lse[..., :3], scores.logsumexp(-1).float())
+
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION], set_priority=True):
+        check(F.scaled_dot_product_attention(q, k, v, is_causal=True))
+    check(*torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[:2], diagonal=2)
+    check(*torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True, is_causal=True)[:2])
+
+
 def attempt(name, afresh=False):
     if afresh:  # so that this idiom is the program's first use of CUDA
         offroad.uninstall()

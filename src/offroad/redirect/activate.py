@@ -17,6 +17,7 @@ from offroad.redirect import (
     graphs,
     loading,
     queries,
+    sdpa,
     streams,
     target,
     tensors,
@@ -24,7 +25,7 @@ from offroad.redirect import (
 from offroad.redirect.swaps import Rehearsal, Swaps
 from offroad.redirect.triton import entries
 
-_GROUPS = (tensors, factories, autocast, loading, queries, streams, graphs, distributed, custom_ops)
+_GROUPS = (tensors, factories, autocast, loading, queries, streams, graphs, distributed, custom_ops, sdpa)
 
 
 def apply(module: ModuleType, late: bool) -> None:
