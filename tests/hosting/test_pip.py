@@ -13,6 +13,7 @@ from support.processes import OFFROAD, python, run, write
 from offroad.patches.pip import sources, wheels
 
 CUDA_WHEEL = "flash_attn-2.6.3%2Bcu123torch2.4cxx11abiFALSE-cp310-cp310-linux_x86_64.whl"
+BROUGHT = ("einops", "transformers")
 NOWHERE = "file://localhost/no/such/folder"
 
 
@@ -33,6 +34,8 @@ class Environment:
         self.folder, self.python = folder, folder / "env/bin/python"
         self.site = sysconfig.get_path("purelib", vars={"base": folder / "env"})
         run(sys.executable, "-m", "venv", "--without-pip", folder / "env")
+        for name in BROUGHT:
+            wheel(folder, name, "1.0")
         self.variables = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": 1, "PIP_FIND_LINKS": folder}
 
     def pip(self, *arguments, command=(OFFROAD, "pip"), **options):
@@ -47,7 +50,7 @@ class Environment:
         names = (
             name.removesuffix(".dist-info") for name in os.listdir(self.site) if name.endswith(".dist-info")
         )
-        return dict(name.split("-") for name in names)
+        return dict(name.split("-") for name in names if not name.startswith(BROUGHT))
 
 
 @pytest.fixture
@@ -77,7 +80,8 @@ def test_every_way_to_ask(env):
     before = [(env.folder / name).read_bytes() for name in files]
     env.pip("install", "--dry-run", "-r", "requirements.txt")
     assert env.installed() == {}
-    env.pip("install", "--no-build-isolation", "-r", "requirements.txt")
+    said = env.pip("install", "--quiet", "--no-build-isolation", "-r", "requirements.txt").stderr
+    assert f"for sageattention takes the place of git+{NOWHERE}/fork.git" in said and "are lost" in said
     stand_ins = {
         "flash_attn": "2.6.3",
         "flash_attn_3": "3.0.0",
@@ -89,6 +93,8 @@ def test_every_way_to_ask(env):
     assert env.installed() == real | {name: f"{version}+offroad" for name, version in stand_ins.items()}
     assert [(env.folder / name).read_bytes() for name in files] == before
     env.plain_pip("check")
+    assert {f"{name}.py" for name in BROUGHT} <= set(os.listdir(env.site))
+    os.remove(f"{env.site}/transformers.py")  # the real one is imported below
 
     played = "from offroad.hooks import versions; print(versions.text('flash-attn'))"
     for options, version in (((), "2.6.3"), (("--as", "flash-attn==2.7.0"), "2.7.0")):
@@ -130,14 +136,16 @@ def test_a_real_package_is_kept_only_if_it_works(env):
     wheel(env.folder, "flash_attn", "2.5.0")
     wheel(env.folder, "mamba_ssm", "2.0.0", source="import selective_scan_cuda")
     env.plain_pip("install", "flash-attn", "mamba-ssm")
-    result = env.pip("install", "--upgrade", "--force-reinstall", "flash-attn==2.6.3", "mamba-ssm>=2.2")
-    assert env.installed() == {"flash_attn": "2.5.0", "mamba_ssm": "2.3.2+offroad"}
-    assert "flash-attn 2.5.0 is installed and works" in result.stdout
+    wheel(env.folder, "host", "1.0", "flash-attn==2.7.0")
+    asked = ("flash-attn==2.6.3", f"{NOWHERE}/{CUDA_WHEEL}", "mamba-ssm>=2.2", "host")
+    result = env.pip("install", "--upgrade", "--force-reinstall", *asked)
+    assert env.installed() == {"flash_attn": "2.5.0", "host": "1.0", "mamba_ssm": "2.3.2+offroad"}
+    assert "flash-attn 2.5.0 is installed and works" in result.stderr
 
 
 def test_target_hashes_and_reports(env):
     write(env.folder, {"locked.txt": f"flash-attn==2.7.4.post1 --hash=sha256:{'0' * 64}"})
-    arguments = ["install", "--target", "there", "--quiet", "--report", "-", "-r", "locked.txt"]
+    arguments = ["install", "--target", "there", "--no-deps", "--quiet", "--report", "-", "-r", "locked.txt"]
     report = json.loads(run(OFFROAD, "pip", *arguments, cwd=env.folder, env=env.variables).stdout)
     assert [item["metadata"]["version"] for item in report["install"]] == ["2.7.4.post1+offroad"]
     assert os.listdir(env.folder / "there") == ["flash_attn-2.7.4.post1+offroad.dist-info"]

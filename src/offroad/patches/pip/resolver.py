@@ -21,6 +21,7 @@ from pip._internal.index.package_finder import PackageFinder
 from pip._internal.models.candidate import InstallationCandidate
 from pip._internal.models.link import Link
 from pip._internal.req.req_install import InstallRequirement
+from pip._internal.utils.misc import redact_auth_from_url
 from pip._vendor.packaging.markers import Marker
 from pip._vendor.packaging.requirements import Requirement
 
@@ -32,7 +33,7 @@ _IMPORT_LIMIT = 120
 
 @functools.cache
 def _note(message: str) -> None:
-    logging.getLogger("pip.offroad").info("offroad: %s", message)
+    logging.getLogger("pip.offroad").warning("offroad: %s", message)
 
 
 @functools.cache
@@ -79,7 +80,10 @@ def _edit(given: dict[str, Any], folder: Path) -> None:
     if _real_works(name):
         marker = Marker('python_version == "kept by offroad"')
     elif url:
-        _note(f"a stand-in takes the place of {Link(url).show_url}")
+        _note(
+            f"a stand-in for {name} takes the place of {redact_auth_from_url(url)}. "
+            "That is not fetched, so any changes that it makes to the package are lost"
+        )
     # The package's extras would only bring more that needs CUDA.
     given.update(req=request, markers=marker, link=None, editable=False, extras=())
     given.pop("source_link", None)

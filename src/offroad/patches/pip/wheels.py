@@ -13,6 +13,11 @@ from offroad.patches.pip import sources
 
 # The last release of each older series that has return forms of its own, for a range such as "<2.7".
 _OLDER = {"flash-attn": ("2.7.4.post1", "2.6.3", "2.5.9.post1", "2.4.2", "2.3.6", "1.0.9")}
+# The real package's dependencies that need no CUDA. Programs import them without listing them.
+_BRINGS = {
+    **dict.fromkeys(("flash-attn", "flash-attn-3", "fla-core"), ("einops",)),
+    **dict.fromkeys(("mamba-ssm", "flash-linear-attention"), ("einops", "transformers")),
+}
 
 
 def version_for(name: str, specifier: Any) -> str | None:
@@ -42,7 +47,8 @@ def make(folder: Path, name: str, version: str) -> Path:
     path = folder / f"{stem}-py3-none-any.whl"
     summary = "offroad's stand-in. `offroad run` supplies its modules."
     texts = {
-        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nSummary: {summary}\n",
+        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nSummary: {summary}\n"
+        + "".join(f"Requires-Dist: {dependency}\n" for dependency in _BRINGS.get(name, ())),
         "WHEEL": "Wheel-Version: 1.0\nGenerator: offroad\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         versions.STAND_IN_MARK: f"{summary}\n",
     }
