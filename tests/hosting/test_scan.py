@@ -47,6 +47,8 @@ with amp.autocast(): pass  # covered
 torch.distributed.init_process_group("nccl")  # covered
 @triton.jit
 def kernel(): pass  # slow
+from torchvision.ops import StochasticDepth  # missing
+torch.polar(x, y)  # covered
 open("ran", "w")
 """
 
@@ -54,7 +56,7 @@ open("ran", "w")
 def test_each_line_gets_its_status_and_nothing_runs(tmp_path):
     write(tmp_path, {"main.py": PROGRAM, "flash_attn.py": "open('ran', 'w')", "torch.py": "open('ran', 'w')"})
     result = json.loads(run(OFFROAD, "doctor", ".", "--json", cwd=tmp_path).stdout)
-    order = ["covered", "slow", "optional", "not covered"]
+    order = ["covered", "slow", "missing", "optional", "not covered"]
     worst = {
         row["line"]: row["status"]
         for row in sorted(result["findings"], key=lambda row: order.index(row["status"]))
@@ -97,6 +99,33 @@ def test_requirements_wherever_they_are(tmp_path):
         ("csrc/a.cu", 1, "not covered", "CUDA source, and 1 more beside it"),
     }
     assert {row.get("cell") for row in scan(tmp_path / "demo.ipynb")["findings"]} == {2}
+
+
+def test_ranges_and_addresses(tmp_path):
+    blocked = [
+        "torch<2.9",
+        "torch~=2.4.0",
+        "torch>=2.0, <=2.3.1",
+        "torch==2.4.*",
+        "torch<2",
+        "torchvision==0.19.0",
+    ]
+    blocked += ["pytorch=2.1.0=py3.10_cuda11.8", "git+https://localhost/NVIDIA/apex.git@main"]
+    blocked += ["-e git+https://localhost/a/b#egg=transformer_engine"]
+    fine = [
+        "torch<2.9.1",
+        "torch~=2.4",
+        "torch==2.*",
+        "torch<3",
+        "torch!=2.1.0",
+        "torch",
+        "torchvision==0.24.0",
+    ]
+    fine += ["torch>=2; python_version<'3'", "git+https://localhost/apex/other.git"]
+    lines = [*blocked, *fine, "git+https://localhost/me/flash-attention@fix"]
+    *rows, fork = scan(write(tmp_path, {"requirements.txt": "\n".join(lines)}))["findings"]
+    assert [(lines[row["line"] - 1], row["status"]) for row in rows] == [(x, "not covered") for x in blocked]
+    assert "changes are lost" in fork["detail"]
 
 
 def test_the_commands_are_quoted_and_name_the_version_that_the_code_expects(tmp_path):
@@ -146,6 +175,12 @@ def test_a_huge_tree_is_cut_short_and_says_so(tmp_path, monkeypatch):
     result = scan(write(tmp_path, dict.fromkeys(("a/deep.py", "y.py", "z.py"), "import flash_attn")))
     assert [row["file"] for row in result["findings"]] == ["y.py", "z.py"]
     assert "only its first 2 files" in result["skipped"][0]["reason"]
+
+
+def test_float64_depends_on_the_device(tmp_path, monkeypatch):
+    monkeypatch.setattr("offroad.redirect.target.kind", lambda: "mps")
+    write(tmp_path, {"rope.py": "import torch\nx.to(torch.float64)"})
+    assert seen(tmp_path) == {("rope.py", 2, "not covered", "torch.float64")}
 
 
 def test_bad_command_lines(tmp_path, capsys):

@@ -31,11 +31,12 @@ BLOCKERS = {
     },
     HOSTS / "wan": {
         "wan/modules/attention.py": [GATE, "flash_attn_interface.flash_attn_varlen_func", "flash_attn.flash_attn_var"],
-        "wan/modules/model.py": ["autocast"],
+        "wan/modules/model.py": ["autocast", "torch.float64", "torch.polar", "view_as_complex"],
     },
     UPSTREAM / "flash/flash_attn": {
         "flash_attn_interface.py": ["^flash_attn_2_cuda$"],
         "modules/mha.py": [GATE],
+        "modules/block.py": ["torchvision"],
         "ops/triton/layer_norm.py": ["get_device_properties", "Triton kernel"],
         "ops/triton/rotary.py": ["Triton kernel"],
     },
@@ -65,4 +66,5 @@ def test_blockers(path):
     for file, patterns in BLOCKERS[path].items():
         for pattern in patterns:
             found = [row for row in rows if row["file"].endswith(file) and re.search(pattern, row["what"])]
-            assert found and {row["status"] for row in found} <= {"covered", "slow"}, (file, pattern, found)
+            statuses = {"missing"} if pattern == "torchvision" else {"covered", "slow"}
+            assert found and {row["status"] for row in found} <= statuses, (file, pattern, found)

@@ -13,6 +13,7 @@ from offroad.doctor.project import finding, scan
 _HEADINGS = {
     finding.COVERED: "Covered",
     finding.SLOW: "Covered, but slow",
+    finding.MISSING: "To install",
     finding.OPTIONAL: "Not covered, but optional",
     finding.NOT_COVERED: "Not covered",
 }

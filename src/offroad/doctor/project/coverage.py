@@ -4,13 +4,14 @@ import functools
 import inspect
 import re
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from offroad.doctor.project.finding import COVERED, NOT_COVERED, SLOW
+from offroad.doctor.project.finding import COVERED, MISSING, NOT_COVERED, SLOW
 from offroad.hooks import catalog
-from offroad.redirect import activate
+from offroad.redirect import activate, target
 
 Verdict = tuple[str, str]
 
@@ -18,6 +19,9 @@ CUDA_ONLY = re.compile(
     r"apex|transformer_engine\w*|flashinfer|cupyx?|pycuda|tensorrt\w*|deep_gemm|flash_mla|cutlass|tilelang|pynvml"
     r"|natten|tinycudann|nvdiffrast|dropout_layer_norm|fused_dense_lib|xentropy_cuda_lib|\w+_cuda"
 )
+# CUDA images come with these, so projects forget to list them.
+COMPANIONS = ("torchvision", "torchaudio")
+WIDE_TYPES = re.compile(r"torch\.(float64|double|complex(64|128)?|cfloat|cdouble|polar|view_as_complex)\b")
 # These work without CUDA, so the redirect leaves them alone.
 _HARMLESS = re.compile(
     r"torch\.cuda(\.(is_available|is_initialized|OutOfMemoryError|seed|seed_all|get_arch_list|nvtx|memory"
@@ -41,11 +45,30 @@ def of_name(name: str) -> Verdict | None:
         return NOT_COVERED, "Triton's interpreter cannot run inline assembly"
     if name == "torch.compile":
         return COVERED, "it compiles for the device"
+    if WIDE_TYPES.fullmatch(name):
+        return _of_wide_type(name)
     if _AUTOCAST.fullmatch(name):
         return redirected("autocast")
     if name.startswith("torch.cuda.") and not _HARMLESS.fullmatch(name):
         return _of_torch(name)
     return None
+
+
+def of_import(name: str) -> Verdict | None:
+    package = name.partition(".")[0]
+    if package in COMPANIONS and find_spec(package) is None:
+        return (
+            MISSING,
+            f"`pip install {package} torch=={torch.__version__.partition('+')[0]}` keeps this torch",
+        )
+    return of_name("triton" if package == "triton" and "inline_asm" not in name else name)
+
+
+def _of_wide_type(name: str) -> Verdict:
+    what = "float64" if re.search("float64|double|128", name) else "complex numbers"
+    if (kind := target.kind()) in ("mps", "npu"):
+        return NOT_COVERED, f"{kind} may lack {what}; `--device cpu` does not"
+    return COVERED, f"the CPU has {what}, which mps and npu may lack"
 
 
 def redirected(group: str) -> Verdict:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 # OPTIONAL is not covered either, but the project has a way without it.
 NOT_COVERED, OPTIONAL, SLOW, COVERED = "not covered", "optional", "slow", "covered"
+MISSING = "missing"  # it needs no CUDA, only installing
 
 
 class Finding(NamedTuple):

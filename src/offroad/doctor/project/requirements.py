@@ -1,5 +1,6 @@
 """The requirements that need CUDA, in any file that lists some."""
 
+import math
 import re
 from collections.abc import Iterator
 from importlib.metadata import requires
@@ -16,6 +17,10 @@ _CUDA_ONLY = re.compile(
 )
 _REQUIREMENT = re.compile(r"([A-Za-z][\w.-]*)\s*(?:\[[^\]]*\])?\s*(?:\(?\s*([=~<>!]=?=?)\s*(.*)|[;@].*)?")
 _VERSION = re.compile(r"(\d+)\.(\d+)(?:\.\d+)*(?:(?:a|b|rc)\d+)?(?:\.post\d+)?(?![.\w])", re.ASCII)
+_BOUND = re.compile(r"(?:^|,)\s*(<=?|={1,3}|~=)\s*(\d+)(?:\.(\d+))?(?:\.(\d+))?")
+# A package that pins torch: what to add to its major and minor version to get torch's.
+_TORCH_OFFSETS = {**dict.fromkeys(("torch", "pytorch", "torchaudio"), (0, 0)), "torchvision": (2, -15)}
+_NAMED_BY_URL = re.compile(r"^git\+.*(?:#egg=([\w.-]+)|/([\w-]+)(?:\.git)?(?:@[^#]*)?$)")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 _INSTALL = re.compile(r"\bpip3?\s+install\b(.*)")
 
@@ -64,6 +69,10 @@ def _judge(entry: str, line: int) -> Finding | None:
         name = source.name
     elif match := _REQUIREMENT.fullmatch(entry):
         name, operator, version = catalog.canonical(match[1]), match[2], match[3]
+    elif url and (named := _NAMED_BY_URL.search(url[0])):
+        name = catalog.canonical(named[1] or named[2]).replace("transformerengine", "transformer-engine")
+        if not (_CUDA_ONLY.fullmatch(name) or (named[1] and sources.has_stand_in(name))):
+            return None
     else:
         return None
     exact = _VERSION.match(version or "") if operator in ("==", "=") else None
@@ -72,16 +81,26 @@ def _judge(entry: str, line: int) -> Finding | None:
         return Finding(line, COVERED, what, "it installs anywhere, and offroad replaces its kernels")
     if sources.has_stand_in(name):
         pin = f"{name}=={exact[0]}" if exact else ""
-        return Finding(line, COVERED, what, "`offroad pip install` gives it a stand-in", pin)
+        lost = ", so a fork's changes are lost" if url else ""
+        return Finding(line, COVERED, what, f"`offroad pip install` gives it a stand-in{lost}", pin)
     if name == "triton":
         return Finding(line, SLOW, what, "it installs only on Linux, where offroad uses its interpreter")
-    if name == "torch" and exact and (int(exact[1]), int(exact[2])) < (oldest := _oldest_torch()):
-        return Finding(
-            line, NOT_COVERED, what, "offroad needs torch {}.{} or later: loosen the pin".format(*oldest)
-        )
+    if name in _TORCH_OFFSETS and _is_too_old(name, f"{operator}{version}"):
+        detail = "offroad needs torch {}.{} or later: loosen the pin".format(*_oldest_torch())
+        return Finding(line, NOT_COVERED, what, detail)
     if _CUDA_ONLY.fullmatch(name):
         return Finding(line, NOT_COVERED, what, "it needs CUDA, and offroad has no stand-in")
     return None
+
+
+def _is_too_old(name: str, specifier: str) -> bool:
+    more_major, more_minor = _TORCH_OFFSETS[name]
+    for operator, major, minor, patch in _BOUND.findall(specifier.partition(";")[0]):
+        is_any_minor = (operator == "~=" and not patch) or (not minor and "<" not in operator)
+        newest = math.inf if is_any_minor else int(minor or 0) - (operator == "<" and not int(patch or 0))
+        if (int(major) + more_major, newest + more_minor) < _oldest_torch():
+            return True
+    return False
 
 
 def _oldest_torch() -> tuple[int, ...]:

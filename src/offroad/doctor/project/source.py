@@ -8,14 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from offroad.doctor.project import coverage, files
-from offroad.doctor.project.finding import COVERED, NOT_COVERED, OPTIONAL, SLOW, Finding
+from offroad.doctor.project.finding import COVERED, MISSING, NOT_COVERED, OPTIONAL, SLOW, Finding
 from offroad.hooks import catalog
 from offroad.redirect import fallbacks, rewrite, syntax
 
 _WORDS = ("cuda", "CUDA", "triton", "nccl", "pin_memory", "torch.compile", "torch.device", "flash_attention_")
 _MAY_MATTER = re.compile(
     rf"{'|'.join(map(re.escape, _WORDS))}|\b({'|'.join(catalog.STAND_INS)})\b"
-    rf"|(import|from|,) +({coverage.CUDA_ONLY.pattern})\b"
+    rf"|(import|from|,) +({coverage.CUDA_ONLY.pattern}|{'|'.join(coverage.COMPANIONS)})\b"
+    rf"|{coverage.WIDE_TYPES.pattern}"
 )
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 # A call that is given "cuda": the part of the redirect that deals with it.
@@ -114,10 +115,9 @@ class _Reader:
     def findings(self) -> Iterator[Finding]:
         lacking = []
         for alias, name in self.imports:
-            is_triton = name.partition(".")[0] == "triton" and "inline_asm" not in name
-            if verdict := coverage.of_name("triton" if is_triton else name):
+            if verdict := coverage.of_import(name):
                 status, detail = verdict
-                if status == NOT_COVERED:
+                if status in (NOT_COVERED, MISSING):
                     lacking.append(f"{name}.")
                     if any(alias.lineno in lines for lines in self.guarded):
                         status, detail = OPTIONAL, f"{detail}; the import is inside a `try`"
