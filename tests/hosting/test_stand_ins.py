@@ -15,7 +15,7 @@ q, k, v = torch.randn(3, 1, 4, 2, 8)
 want = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True)
 check = lambda out: torch.testing.assert_close(out, want.transpose(1, 2))
 rows = lambda: __import__("offroad").report()["patches"]
-patches = lambda: {row["target"]: row for row in rows() if not row["target"].startswith("redirect")}
+patches = lambda: {row["target"]: row for row in rows() if not row["target"].startswith(("redirect", "torch."))}
 """
 
 
