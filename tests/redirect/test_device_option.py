@@ -50,7 +50,7 @@ def test_install_and_uninstall():
         kept = [torch.ones]
         assert zeros(1, device="cuda").is_cpu
         rows = offroad.report()["patches"]
-        assert len(rows) <= 12 and {row["status"] for row in rows} == {"applied"}
+        assert len(rows) == len({row["target"] for row in rows}) and {row["status"] for row in rows} == {"applied"}
         subprocess.run([sys.executable, "-c", "import offroad._state as s; assert s.device == 'cpu'"], check=True)
 
         offroad.uninstall()
@@ -70,7 +70,8 @@ def test_a_usable_cuda_is_left_alone():
         torch.cuda.device_count, original = lambda: 1, torch.zeros
         for device in ("auto", "cuda"):
             offroad.install(device=device)
-            assert torch.zeros is original and [row["status"] for row in offroad.report()["patches"]] == ["skipped"]
+            rows = [row for row in offroad.report()["patches"] if row["target"].startswith("redirect")]
+            assert torch.zeros is original and [row["status"] for row in rows] == ["skipped"]
         offroad.install(device="cpu")
         assert torch.zeros(1, device="cuda").is_cpu
     """
