@@ -37,7 +37,7 @@ if device.type == "cuda" and torch.cuda.is_available(): pass
 assert torch.zeros(1).is_cuda  # covered
 fa.flash_attn_func(1, 2, 3, causal=True)  # covered
 fa.flash_attn_func(1, 2, 3, warp=9)  # not covered
-fa.cute.flash_attn_func  # not covered
+fa.models.gpt  # not covered
 te.Linear(1, 1)
 nn.Linear(1, 1).cuda()  # covered
 torch.zeros(1, pin_memory=False)

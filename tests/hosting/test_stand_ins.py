@@ -38,11 +38,14 @@ def test_absent():
             check(module.flash_attn_func(q, k, v, causal=True))
             assert module.flash_attn_func is offroad.resolve(module.__name__ + ".flash_attn_func")
         check(sgl_kernel.flash_attn.flash_attn_with_kvcache(q, k, v, causal=True))
+        from flash_attn.cute import flash_attn_func as fourth
+        check(fourth(q, k, v, causal=True)[0])
+        assert metadata.packages_distributions()["flash_attn"] == ["flash-attn"]  # transformers looks here
         assert flash_attn.__version__ == "2.8.3" and importlib.util.find_spec("flash_attn").origin
         assert pickle.loads(pickle.dumps(RotaryEmbedding(8))).dim == 8
         assert patches()["flash_attn"]["status"] == "applied"
 
-        for missing in ("import flash_attn.cute", "from flash_attn import Tensor", "import vllm",
+        for missing in ("import flash_attn.models", "from flash_attn import Tensor", "import vllm",
                         "from sgl_kernel import rmsnorm", "from flash_attn.bert_padding import nothing"):
             try:
                 exec(missing)
@@ -150,6 +153,19 @@ def test_flash_attention_4_stays_importable(tmp_path):
     hosted(
         "import flash_attn.cute; assert flash_attn.cute.real and flash_attn.flash_attn_func",
         env={"PYTHONPATH": write(tmp_path, {"flash_attn/cute/__init__.py": "real = True"})},
+    )
+
+
+def test_a_broken_flash_attention_4_is_replaced(tmp_path):
+    files = {
+        "flash_attn/cute/__init__.py": "from .interface import BlockScales, flash_attn_func",
+        "flash_attn/cute/interface.py": "import a_missing_cutlass",
+    }
+    hosted(
+        program(
+            "from flash_attn.cute import flash_attn_func; check(flash_attn_func(q, k, v, causal=True)[0])"
+        ),
+        env={"PYTHONPATH": write(tmp_path, files)},
     )
 
 

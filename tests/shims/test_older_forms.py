@@ -174,6 +174,30 @@ def test_the_extension_takes_each_release_s_arguments():
         call("fwd", q, k, v)
 
 
+def test_flash_attention_4(backend):
+    dense, varlen = (offroad.resolve(f"flash_attn.cute.flash_attn{kind}_func") for kind in ("", "_varlen"))
+    (q, k, v), sink = torch.randn(3, 2, 6, 2, 8), torch.randn(2)
+    out, lse = dense(q, k, v, None, None, 0.3, True, (2, None), num_splits=4)
+    assert lse is None
+    close(out, attend(q, k, v, visible(6, 6, window=3), scale=0.3))
+    out, lse = dense(q, k, v, softmax_scale=1.0, learnable_sink=sink, return_lse=True)
+    keys_only = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()).logsumexp(-1)
+    total = keys_only.logaddexp(sink.double()[:, None])
+    close(lse, total)
+    close(out, attend(q, k, v, scale=1.0) * (keys_only - total).exp().mT[..., None])
+
+    pages = torch.tensor([[2, 3], [0, 1]], dtype=torch.int32)
+    cache = (x.flip(0).reshape(4, 3, 2, 8) for x in (k, v))
+    out, _ = varlen(q, *cache, page_table=pages, seqused_k=torch.tensor([5, 5], dtype=torch.int32))
+    close(out, attend(q, k[:, :5], v[:, :5]))
+    qkv, (edges_q, edges_k, *_) = packed()
+    close(varlen(*qkv, None, edges_q, edges_k, causal=True)[0], each(*qkv, "bottom right"))
+    with pytest.raises(NotImplementedError, match="mask_mod"):
+        dense(q, k, v, mask_mod=max)
+    with pytest.raises(TypeError, match="dropout_p"):
+        dense(q, k, v, dropout_p=0.1)
+
+
 def test_version_1_layer():
     layer, x = (
         randomise(offroad.resolve("flash_attn.flash_attention.FlashMHA")(32, 4, causal=True)),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.abc import Loader
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
 from traceback import walk_tb
 from types import ModuleType
@@ -20,10 +20,12 @@ _loading: list[str] = []
 
 def spec_for(name: str, real: ModuleSpec | None) -> ModuleSpec | None:
     if _may_stand_in(name):
-        if is_stand_in(name.rpartition(".")[0]):
-            return _stand_in_spec(name, None)
-        if is_absent(real):
-            # A bare folder may hold more, such as FlashAttention 4's `flash_attn/cute`.
+        if is_stand_in(parent := name.rpartition(".")[0]):
+            # FlashAttention 4 is installed into a bare `flash_attn` folder, which follows ours in the path.
+            folders = sys.modules[parent].__path__[1:] if name == "flash_attn.cute" else []
+            if is_absent(real := PathFinder.find_spec(name, folders)):
+                return _stand_in_spec(name, None)
+        elif is_absent(real):
             return _stand_in_spec(name, "not installed", (real and real.submodule_search_locations) or ())
     if name == "triton" and real is None:
         hints.expect_missing_triton()
