@@ -18,7 +18,7 @@ ROUNDS = 3
 class Plain:
     """torch's own convolutions on (1, channels, time), with weight norms already folded in."""
 
-    def __init__(self, tensors):
+    def __init__(self, tensors, dtype):
         load = Loader(tensors, torch.device("cpu"))
         self.numbered = load.numbered
         self.tensors = {
@@ -29,6 +29,7 @@ class Plain:
                 if name.endswith(suffix):
                     layer = name.removesuffix(suffix)
                     self.tensors[f"{layer}.weight"] = load.weight(layer, None, None, None)
+        self.tensors = {name: tensor.to(dtype) for name, tensor in self.tensors.items()}
 
     def pair(self, layer):
         return self.tensors[f"{layer}.weight"], self.tensors.get(f"{layer}.bias")
@@ -106,23 +107,25 @@ class Plain:
 def print_table():
     speech.ensure_checkpoint()
     read = Checkpoint(speech.FOLDER).codec
-    codec, plain = Codec(read, torch.device("cpu")), Plain(read())
-    harness.print_heading(f"{TITLE}, milliseconds", "frames", "plain torch", "offroad", "speed-up", "error")
-    for frames in (1, 8, 64):
+    codec = Codec(read, torch.device("cpu"))
+    plain, exact = (Plain(read(), dtype) for dtype in (torch.float32, torch.float64))
+    harness.print_heading(f"{TITLE}, milliseconds", "frames", "plain torch", "offroad", "speed-up", "error", "torch's error")
+    for frames in (1, 8, 32):
         codes = torch.randint(
             1024, (frames, len(codec.codebook_sizes)), generator=torch.Generator().manual_seed(0)
         )
         contenders, best = (plain, lambda codes: codec.decode(codes, {})), [float("inf")] * 2
-        want, got = (contender(codes) for contender in contenders)
-        error = (got - want).norm() / want.norm()
-        if not error < harness.MOST_ERROR[torch.float32]:
-            raise AssertionError(f"the codec is off by {error:.2g} on {frames} frames")
+        # Random weights magnify rounding, so the error is judged beside that of plain torch.
+        want = exact(codes)
+        theirs, error = ((contender(codes) - want).norm() / want.norm() for contender in contenders)
+        if not error < 4 * theirs < 1e-2:
+            raise AssertionError(f"on {frames} frames the codec is off by {error:.2g}, and torch by {theirs:.2g}")
         for _ in range(ROUNDS):
             for i, contender in enumerate(contenders):
                 start = time.perf_counter()
                 contender(codes)
                 best[i] = min(best[i], time.perf_counter() - start)
         harness.print_row(
-            frames, *(f"{each * 1e3:,.0f}" for each in best), f"{best[0] / best[1]:.2f}x", f"{error:.0e}"
+            frames, *(f"{each * 1e3:,.0f}" for each in best), f"{best[0] / best[1]:.2f}x", f"{error:.0e}", f"{theirs:.0e}"
         )
     harness.record("S2-Pro's codec, over plain torch", f"decode {frames} frames", "fp32", best[0] / best[1])

@@ -105,7 +105,7 @@ def vllm_cpu(case):
             ops.create_onednn_scaled_mm_handler(case.codes.T, scales, out.dtype, True, False, 32)
         )
 
-        def run():
+        def run(_keep_alive=scales):
             ops.dynamic_scaled_int8_quant(x8, case.x, x_scales, None)
             ops.onednn_scaled_mm(out, x8, x_scales, None, None, None, handle)
             return out

@@ -53,8 +53,8 @@ def onnx_products(op_type, x, weights, copies, **attributes):
     onnx = _onnx()
     names = [[f"weight{copy}.{i}" for i in range(len(weights))] for copy in range(copies)]
     stored = [
-        onnx.numpy_helper.from_array(each.numpy(), name)
-        for own in names
+        onnx.numpy_helper.from_array(each.roll(copy).numpy(), name)  # equal ones would be shared
+        for copy, own in enumerate(names)
         for each, name in zip(weights, own, strict=True)
     ]
     nodes = [

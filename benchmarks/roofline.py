@@ -1,6 +1,7 @@
 """The least time in which this CPU could do a case: the larger of flops over peak and bytes over bandwidth."""
 
 import ctypes
+import mmap
 import os
 import platform
 import subprocess
@@ -47,11 +48,19 @@ def peak_flops():
     return max(_peaks)
 
 
+def _on_huge_pages(size):
+    """Which are read faster, and which a contender may well use."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8).zero_()
+
+
 @cache
 def bandwidth(size):
     """Bytes a second over a working set of this size, so from whichever cache level holds it."""
     probes, share = _probes(), size // torch.get_num_threads() // 4096 * 4096 + 4096
-    buffers = [torch.zeros(share, dtype=torch.uint8) for _ in range(torch.get_num_threads())]
+    buffers = [_on_huge_pages(share) for _ in range(torch.get_num_threads())]
     passes = max(2, (1 << 30) // share)
     return _best_rate(lambda thread: probes.read_memory(buffers[thread].data_ptr(), share, passes))
 

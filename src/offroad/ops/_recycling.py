@@ -29,7 +29,7 @@ def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         i for i in range(len(storages)) if storages[i].nbytes() == size and _holders(storages, i) == _UNHELD
     ]
     if free and not storages[free[-1]].is_shared():  # another process may hold shared memory
-        result = like.new_empty(0, dtype=dtype).set_(storages.pop(free[-1]), 0, shape)
+        result = like.new_empty(0, dtype=dtype).set_(storages.pop(free[-1])).resize_(shape)
     else:
         result = like.new_empty(shape, dtype=dtype)
     storages.append(result.untyped_storage())

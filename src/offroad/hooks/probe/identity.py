@@ -34,7 +34,7 @@ def cpu_name() -> str:
 
 def math_settings() -> list[str]:
     """What decides the instructions that torch uses on this CPU. Virtual machines share a name."""
-    capabilities = getattr(sys.modules["torch"].cpu, "get_capabilities", dict)()
+    capabilities: dict[str, Any] = getattr(sys.modules["torch"].cpu, "get_capabilities", dict)()
     limits = ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY")
     return [
         *sorted(name for name, has in capabilities.items() if has is True),
