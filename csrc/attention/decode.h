@@ -155,6 +155,21 @@ struct Lookahead {
   }
 };
 
+template <class Format>
+INLINE void load_pairs(const char* from, Index count, float factor, float* to) {
+  for (Index d = 0; d < count; d += 2 * kLanes) {
+    Vec a, b;
+    load_pair<Format>(from + d * kSize<Format>, a, b);
+    store(to + d, a * factor), store(to + d + kLanes, b * factor);
+  }
+}
+
+template <class Format>
+INLINE void store_pairs(char* to, Index count, float factor, const float* from) {
+  for (Index d = 0; d < count; d += 2 * kLanes)
+    store_pair<Format>(to + d * kSize<Format>, load(from + d) * factor, load(from + d + kLanes) * factor);
+}
+
 // With Staged, each block is first copied to fp32 rows: for layouts that cannot be read in place.
 template <class Format, int R, bool Staged>
 static void decode(const Problem& p, const Task& task, char* memory) {
@@ -171,14 +186,22 @@ static void decode(const Problem& p, const Task& task, char* memory) {
   }
   const Range unmasked{visible(p, s, s.q_len - 1).begin, visible(p, s, Index{0}).end};
 
+  // Moving rows in and out is half of a short sequence's time, so the usual ones go straight in pairs.
+  const bool is_paired = !Staged && w.query % (2 * kLanes) == 0 && w.value % (2 * kLanes) == 0;
+  const bool is_plain = is_paired && !p.cos.data && p.q.item == kSize<Format>;
+  const bool is_final = is_paired && !task.partial && !p.sinks.data && !p.lse.data;
   for (Index head = task.heads.begin, i = 0; head < task.heads.end; ++head) {
     const float factor = query_factor(p, task.sequence, head);
     Row row(p, 0);
     for (Index r = 0; r < padded; ++r, ++i, row.advance(p)) {
       float* query = scratch.queries + i * w.query;
-      if (r < rows) load_query(p, w, s, head, row, factor, query, scratch.angles);
-      else fill_zero(query, w.query);
-      if (kPairsAlternate<Format>) reorder_pairs<Alternate>(query, w.query);
+      if (r < rows && is_plain) {
+        load_pairs<Format>(at(p.q, s.q_outer, s.q_start + row.token, head * p.group + row.member), w.query, factor, query);
+      } else {
+        if (r < rows) load_query(p, w, s, head, row, factor, query, scratch.angles);
+        else fill_zero(query, w.query);
+        if (kPairsAlternate<Format>) reorder_pairs<Alternate>(query, w.query);
+      }
       fill_zero(scratch.sums + i * w.value, w.value);
       if (r % R == 0) scratch.maxima[i] = splat(-kInfinity), scratch.totals[i] = scratch.slopes[i] = Vec{};
       if (p.alibi.data)
@@ -227,8 +250,14 @@ static void decode(const Problem& p, const Task& task, char* memory) {
     for (Index r = 0; r < rows; ++r, row.advance(p)) {
       const Index i = (head - task.heads.begin) * padded + r, lane = r % R;
       float* sum = scratch.sums + i * w.value;
-      if (kPairsAlternate<Format>) reorder_pairs<Interleave>(sum, w.value);
-      emit_row(p, task, head, row, sum, scratch.maxima[i - lane][lane], fold_sum<R>(scratch.totals[i - lane])[lane]);
+      const float total = fold_sum<R>(scratch.totals[i - lane])[lane];
+      if (is_final) {
+        char* out = at(p.out, s.q_outer, s.q_start + row.token, head * p.group + row.member);
+        store_pairs<Format>(out, w.value, total == 0 ? 0 : 1 / total, sum);
+      } else {
+        if (kPairsAlternate<Format>) reorder_pairs<Interleave>(sum, w.value);
+        emit_row(p, task, head, row, sum, scratch.maxima[i - lane][lane], total);
+      }
     }
   }
 }

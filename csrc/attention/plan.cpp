@@ -11,7 +11,7 @@ namespace {
 // How keys are split depends on the sequence alone, never on the thread count or the rest of
 // the batch, so a sequence gives the same bits in any company.
 constexpr Index kSplitKeys = 512, kMostSplits = 64, kMostSplitRows = 128;
-constexpr Index kAppendTokens = 64;
+constexpr Index kAppendTokens = 64, kShortKeys = 32;
 
 Index split_size(Index rows, Index keys) {
   if (rows > kMostSplitRows) return greater(keys, 1);
@@ -86,18 +86,42 @@ void append(const Problem& p, const Kernels& kernels, int threads, char* scratch
   });
 }
 
+// A step of many short sequences: each thread appends to a run of them, and then attends to the same run,
+// so that their lines stay in its cache.
+void run_in_shares(const Problem& p, const Kernels& kernels, int threads, double work, char* scratch, size_t scratch_each) {
+  const auto whole = [&](Index b) {
+    const Range rows{0, p.sequences[b].q_len * p.group};
+    return Task{b, {0, p.kv_heads}, rows, length(rows) ? visible(p, p.sequences[b], rows) : Range{}, nullptr};
+  };
+  std::vector<Index> edges(threads + 1, p.batch);
+  double done = 0;
+  for (Index b = 0, share = 0; b < p.batch; ++b) {
+    for (; share < threads && done * threads >= work * share; ++share) edges[share] = b;
+    if (const Task task = whole(b); length(task.rows)) done += p.kv_heads * cost(p, length(task.rows), length(task.keys));
+  }
+  const auto each = [&](auto step) {
+    parallel_for(threads, threads, [&](Index share, int thread) {
+      for (Index b = edges[share]; b < edges[share + 1]; ++b) step(b, scratch + thread * scratch_each);
+    });
+  };
+  if (p.k_new.data) each([&](Index b, char* own) { kernels.append(p, p.sequences[b], {0, p.sequences[b].new_len}, own); });
+  each([&](Index b, char* own) {
+    if (p.sequences[b].q_len > 0) kernels.attend(p, whole(b), own);
+  });
+}
+
 }  // namespace
 
 void run(const Problem& p, const Kernels& kernels, int threads) {
   double work = 0;
-  Index most_rows = 0, partial_floats = 0;
+  Index most_rows = 0, most_keys = 0, partial_floats = 0;
   for (Index b = 0; b < p.batch; ++b) {
     const Sequence& s = p.sequences[b];
     const Index rows = s.q_len * p.group;
     if (rows == 0) continue;
     const Index keys = length(visible(p, s, Range{0, rows})), splits = count_splits(rows, keys);
     work += p.kv_heads * cost(p, rows, keys);
-    most_rows = greater(most_rows, rows);
+    most_rows = greater(most_rows, rows), most_keys = greater(most_keys, keys);
     if (splits > 1) partial_floats += splits * p.kv_heads * rows * partial_width(p);
   }
   threads = threads_for(work, threads);
@@ -105,6 +129,9 @@ void run(const Problem& p, const Kernels& kernels, int threads) {
   const size_t scratch_each = kernels.scratch_bytes(p, most_rows);
   const Scratch scratch(threads * scratch_each + partial_floats * sizeof(float));
   const auto scratch_of = [&](int thread) { return scratch.data() + thread * scratch_each; };
+
+  if (most_rows <= kDecodeRows && most_keys <= kShortKeys && (threads == 1 || p.batch >= 4 * threads))
+    return run_in_shares(p, kernels, threads, work, scratch.data(), scratch_each);
 
   // One task a thread for a small call; for a large one, several, to even out the finish.
   const double grain = threads == 1 ? work : std::max(work / (4 * threads), std::min(work / threads, 1e6));

@@ -153,3 +153,14 @@ def test_memory_is_linear(forced, gradients):
         forced,
     )
     assert int(result.stdout) < 300
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_short_sequences_are_shared_between_threads(dtype, isa):
+    batch = 37
+    q, (k, v), caches = (
+        torch.randn(shape).to(dtype)
+        for shape in [(batch, 2, 16, 64), (2, batch, 2, 4, 64), (2, batch, 24, 4, 64)]
+    )
+    held, used = (torch.randint(most, (batch,), dtype=torch.int32) for most in (22, 3))
+    assert_right("attention", Call(q, *caches, k_new=k, v_new=v, seqlens_k=held, seqlens_q=used, right=0))
