@@ -109,7 +109,9 @@ def print_table():
     read = Checkpoint(speech.FOLDER).codec
     codec = Codec(read, torch.device("cpu"))
     plain, exact = (Plain(read(), dtype) for dtype in (torch.float32, torch.float64))
-    harness.print_heading(f"{TITLE}, milliseconds", "frames", "plain torch", "offroad", "speed-up", "error", "torch's error")
+    harness.print_heading(
+        f"{TITLE}, milliseconds", "frames", "plain torch", "offroad", "speed-up", "error", "torch's error"
+    )
     for frames in (1, 8, 32):
         codes = torch.randint(
             1024, (frames, len(codec.codebook_sizes)), generator=torch.Generator().manual_seed(0)
@@ -119,13 +121,19 @@ def print_table():
         want = exact(codes)
         theirs, error = ((contender(codes) - want).norm() / want.norm() for contender in contenders)
         if not error < 4 * theirs < 1e-2:
-            raise AssertionError(f"on {frames} frames the codec is off by {error:.2g}, and torch by {theirs:.2g}")
+            raise AssertionError(
+                f"on {frames} frames the codec is off by {error:.2g}, and torch by {theirs:.2g}"
+            )
         for _ in range(ROUNDS):
             for i, contender in enumerate(contenders):
                 start = time.perf_counter()
                 contender(codes)
                 best[i] = min(best[i], time.perf_counter() - start)
         harness.print_row(
-            frames, *(f"{each * 1e3:,.0f}" for each in best), f"{best[0] / best[1]:.2f}x", f"{error:.0e}", f"{theirs:.0e}"
+            frames,
+            *(f"{each * 1e3:,.0f}" for each in best),
+            f"{best[0] / best[1]:.2f}x",
+            f"{error:.0e}",
+            f"{theirs:.0e}",
         )
     harness.record("S2-Pro's codec, over plain torch", f"decode {frames} frames", "fp32", best[0] / best[1])

@@ -277,3 +277,8 @@ def test_sageattention(play):
     play("sageattention==2.2.0")
     _, lse = sage(q, k, v, "NHD", False, 1.0, True)
     close(lse, torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, 2)).logsumexp(-1))
+
+
+def test_sageattn_refuses_a_causal_keyword_that_upstream_drops():
+    with pytest.raises(ValueError, match="pass is_causal"):
+        offroad.resolve("sageattention.sageattn")(*torch.ones(3, 1, 1, 2, 8), causal=True)

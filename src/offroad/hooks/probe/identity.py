@@ -69,7 +69,11 @@ def driver(device: Any) -> str:
 
 def installation(package: str) -> str:
     """Changes with any version that matters, and also when a package is rebuilt under the same number."""
-    files = [sys.version, os.environ.get("FLASH_ATTENTION_TRITON_AMD_ENABLE"), *map(_files, (package, "torch", "triton", "offroad"))]
+    files = [
+        sys.version,
+        os.environ.get("FLASH_ATTENTION_TRITON_AMD_ENABLE"),
+        *map(_files, (package, "torch", "triton", "offroad")),
+    ]
     return hashlib.sha256(repr(files).encode(errors="replace")).hexdigest()
 
 

@@ -50,6 +50,8 @@ def sageattn(
     for name, x in zip("qkv", (q, k, v), strict=True):
         if not isinstance(x, Tensor) or x.dim() != 4:
             raise InputError(f"{name} must be a tensor with 4 axes, batch and {tensor_layout}")
+    if kwargs.get("causal") and not is_causal:
+        raise InputError("sageattn has no argument causal, and upstream would drop it: pass is_causal")
     if tensor_layout == "HND":
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return_lse = kwargs.get("return_lse", any(seventh) and not versions.is_before("sageattention", 2))
