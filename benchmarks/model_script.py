@@ -6,6 +6,7 @@ python model_script.py MODEL DTYPE ATTENTION
 import json
 import sys
 import time
+import warnings
 
 import torch
 from transformers import AutoModelForCausalLM, Qwen3_5TextConfig, logging
@@ -36,6 +37,7 @@ def load(name, dtype, attention):
 
 @torch.inference_mode()
 def main(name, dtype, attention):
+    warnings.simplefilter("ignore", FutureWarning)
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     torch.manual_seed(0)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from benchmarks import speech
+from benchmarks import harness, speech
 from offroad.speech import Speaker
 from offroad.speech.options import options_from
 from offroad.speech.server.worker import Job
@@ -77,7 +77,7 @@ def print_table(port, speaker, frames):
         "clients", "first audio, s", "engine alone", "frames/s for each client", "frames/s in all", "engine alone",
         "server's cost",
     ]  # fmt: skip
-    print(f"\n{TITLE}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    harness.print_heading(TITLE, *columns)
     through_server(port, 1, 2), engine_alone(speaker, 1, 2)
     for clients in CLIENTS:
         # The machine's speed drifts, so the two take turns, and more often where a turn is short.
@@ -91,12 +91,12 @@ def print_table(port, speaker, frames):
             clients, *(f"{median(first for first, _, _ in streams):.2f}" for streams in (served, alone)), f"{each:.2f}",
             f"{throughput(served):.2f}", f"{throughput(alone):.2f}", f"{throughput(alone) / throughput(served) - 1:+.1%}",
         ]  # fmt: skip
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        harness.print_row(*cells)
 
 
 def main(model=speech.FOLDER, weights="int8", device="auto", frames=6):
-    if model == speech.FOLDER and not (speech.FOLDER / "config.json").exists():
-        speech.alone(speech.write_checkpoint)
+    if model == speech.FOLDER:
+        speech.ensure_checkpoint()
     command = [
         Path(sys.executable).with_name("offroad"),
         "serve",

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from benchmarks import eager_speech, roofline
+from benchmarks import eager_speech, harness, roofline
 from offroad.speech import Reference, Speaker
 from offroad.speech.fish import checkpoint
 from offroad.speech.options import options_from
@@ -155,7 +155,7 @@ def main():
         "weights", "frames/s, batch 1", "batch 8", "GB/s at batch 1", "of bandwidth", "real-time factor", "first audio, s",
         "load, s", "peak GB", "KL slow", "KL fast",
     ]  # fmt: skip
-    print(f"\n{TITLE}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    harness.print_heading(TITLE, *columns)
     results = {}
     for weights in (None, "int8", "int4"):
         found = results[weights] = alone(measure_ours, weights)
@@ -169,7 +169,7 @@ def main():
             f"{found['rate'] / found['bandwidth']:.0%} of {found['bandwidth'] / 1e9:.0f}", f"{found['rtf']:.1f}",
             f"{found['first audio']:.1f}", f"{found['load']:.0f}", f"{found['peak'] / 1e9:.1f}", *kl,
         ]  # fmt: skip
-        print(f"| {' | '.join(cells)} |", flush=True)
+        harness.print_row(*cells)
     logits, speed = alone(measure_eager, results[None]["prompt"])
     assert divergence(logits, results[None]["logits"][0][0, 1:]) < 0.05, "eager torch runs another model"
     print(f"| eager torch, bf16 | {speed:.2f} |{' - |' * (len(columns) - 2)}")

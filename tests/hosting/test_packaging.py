@@ -62,10 +62,10 @@ def test_wheel(repository, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    assert "offroad/speech/server/page.html" in names
         (library,) = [name for name in names if name.endswith(".so")]
         binary = archive.read(library)
     assert "offroad.pth" in names and not any("golden" in name for name in names)
+    assert "offroad/speech/server/page.html" in names
     assert b"libtorch" not in binary and b"libgomp" not in binary
     assert install(tmp_path / "env", wheel)("run", "program.py").stdout == "native\n"
 
