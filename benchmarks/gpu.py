@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import offroad
+from benchmarks import harness
 from benchmarks.attention import DIM, HEADS, KV_HEADS, SHAPES
-from benchmarks.harness import MOST_ERROR
 from offroad import _state
 from offroad.hooks import finder, loaders, probe
 
@@ -130,19 +130,17 @@ def print_table(decode=None, packed=PACKED):
     cases = {name: (Decode, lengths) for name, lengths in decode.items()} | {
         "packed prefill": (Prefill, packed)
     }
-    print(f"\n{TITLE}: {probe.identity.device_name(device)}, {dtype}, microseconds a call\n")
-    print(
-        "| case | contender | eager | as a graph | over SDPA, eager | over SDPA, as a graph |\n"
-        + "|---" * 6
-        + "|"
-    )
+    harness.print_heading(
+        f"{TITLE}: {probe.identity.device_name(device)}, {dtype}, microseconds a call",
+        "case", "contender", "eager", "as a graph", "over SDPA, eager", "over SDPA, as a graph",
+    )  # fmt: skip
     for title, (kind, lengths) in cases.items():
         case, times = kind(lengths, dtype, device), {}
         expected = case.masked(torch.float32)()
         for name, run in contenders(case, dtype, device):
             out = run()
             error = ((out[0] if isinstance(out, tuple) else out).float() - expected).norm() / expected.norm()
-            if not error < MOST_ERROR[torch.bfloat16]:
+            if not error < harness.MOST_ERROR[torch.bfloat16]:
                 raise AssertionError(f"{name} is wrong on {title}: relative error {error:.2g}")
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
@@ -150,10 +148,7 @@ def print_table(decode=None, packed=PACKED):
             times[name] = seconds(run), seconds(graph.replay)
         for name, pair in times.items():
             ratios = [f"{theirs / own:.2f}x" for own, theirs in zip(pair, times["SDPA"], strict=True)]
-            print(
-                f"| {' | '.join([title, name, *(f'{each * 1e6:,.0f}' for each in pair), *ratios])} |",
-                flush=True,
-            )
+            harness.print_row(title, name, *(f"{each * 1e6:,.0f}" for each in pair), *ratios)
 
 
 if __name__ == "__main__":

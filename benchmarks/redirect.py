@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 import offroad
+from benchmarks import harness
 
 TITLE = "Redirect"
 ROUNDS, STEPS, CALLS = 41, 20, 20_000
@@ -20,7 +21,7 @@ def _redirected(on):
     """It is switched within one process, so that both sides time the same weights and memory."""
     if on:
         with warnings.catch_warnings(action="ignore"):  # that transformers is already imported
-            offroad.install(device="cpu")
+            offroad.install(device="cpu", fast_linear=False)
     try:
         yield "cuda" if on else "cpu"
     finally:
@@ -77,11 +78,11 @@ def _row(name, run):
     low, middle, high = statistics.quantiles(
         [b / a - 1 for a, b in zip(seconds[False], seconds[True], strict=True)]
     )
-    print(f"| {name} | {plain:,.2f} | {ours:,.2f} | {middle:+.1%} | {low:+.1%} to {high:+.1%} |", flush=True)
+    harness.print_row(name, f"{plain:,.2f}", f"{ours:,.2f}", f"{middle:+.1%}", f"{low:+.1%} to {high:+.1%}")
 
 
 def print_table():
-    print(f"\n{TITLE}, microseconds\n\n| case | torch | redirected | slower by | quartiles |\n|{'---|' * 5}")
+    harness.print_heading(f"{TITLE}, microseconds", "case", "torch", "redirected", "slower by", "quartiles")
     for name, shape in MODELS.items():
         _row(f"decode step, {name}", _decoder(*shape))
     _row("`x.to(dtype)`", _call(lambda x, device: x.to(torch.float32)))

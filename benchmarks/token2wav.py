@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 import offroad
+from benchmarks import harness
 
 TITLE = "Token2Wav"
 PROMPT, TOKENS, CHUNK, LOOK_AHEAD = 75, 100, 25, 3  # tokens, at 25 a second
@@ -97,7 +98,7 @@ def _timed(run):
 
 
 def print_table():
-    print(f"\n{TITLE}, seconds\n\n| case | audio | upstream | offroad | speed-up | error |\n|{'---|' * 6}")
+    harness.print_heading(f"{TITLE}, seconds", "case", "audio", "upstream", "offroad", "speed-up", "error")
     models = build()
     with torch.inference_mode():
         for name, audio, rounds, run in cases(*models):
@@ -114,12 +115,6 @@ def print_table():
                 error, most = (got - want).abs().max(), MOST_MEL_ERROR
             if not error < most:
                 raise AssertionError(f"offroad is wrong on {name}: error {error:.2g}")
-            cells = (
-                name,
-                f"{audio:.0f}",
-                f"{theirs:.2f}",
-                f"{ours:.2f}",
-                f"{theirs / ours:.2f}x",
-                f"{error:.0e}",
-            )
-            print(f"| {' | '.join(cells)} |", flush=True)
+            times = (f"{seconds:.2f}" for seconds in (theirs, ours))
+            harness.print_row(name, f"{audio:.0f}", *times, f"{theirs / ours:.2f}x", f"{error:.0e}")
+            harness.record("Token2Wav, over upstream", name, "fp32", theirs / ours)
