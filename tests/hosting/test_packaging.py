@@ -57,8 +57,8 @@ def install(folder, requirement, env=None):
     return lambda *arguments, **options: run(folder / "bin/offroad", *arguments, cwd=folder, **options)
 
 
-def test_wheel(repository, tmp_path):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, repository)
+def test_a_wheel_from_a_git_url(repository, tmp_path):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, f"git+{repository.as_uri()}")
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
@@ -68,10 +68,6 @@ def test_wheel(repository, tmp_path):
     assert "offroad/speech/server/page.html" in names
     assert b"libtorch" not in binary and b"libgomp" not in binary
     assert install(tmp_path / "env", wheel)("run", "program.py").stdout == "native\n"
-
-
-def test_git_url(repository, tmp_path):
-    assert install(tmp_path, f"git+{repository.as_uri()}")("run", "program.py").stdout == "native\n"
 
 
 def test_without_a_compiler(repository, tmp_path):

@@ -24,7 +24,8 @@ def logits(step):
     return torch.cat([step(decoder.embeddings(case.out0[i - 1, :, None]), i) for i in range(1, 10)], 1)
 
 torch.testing.assert_close(logits(decoder.forward_kvcached), case.out3, **case.close)
-assert offroad.report()["calls"] == [dict(op="attention", backend="native", device="cpu", count=20)]
+calls = [row for row in offroad.report()["calls"] if row["op"] != "linear"]
+assert calls == [dict(op="attention", backend="native", device="cpu", count=20)]
 assert "drifted" not in [row["status"] for row in offroad.report()["patches"]]
 
 q, (k, v), caches = torch.randn(2, 1, 8, 32), torch.randn(2, 2, 1, 2, 32), torch.randn(2, 2, 11, 2, 32)

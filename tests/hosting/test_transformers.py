@@ -63,7 +63,7 @@ def test_real_weights_give_eagers_tokens(smol, implementation, rows, calls):
     got, want = both(
         model, implementation, lambda: model.generate(**inputs, max_new_tokens=16, do_sample=False)
     )
-    assert torch.equal(got, want) and list(calls()) == [("attention", "native")]
+    assert torch.equal(got, want) and set(calls()) - {("linear", "native")} == {("attention", "native")}
 
 
 @pytest.mark.parametrize("implementation", FLASH)
@@ -76,7 +76,8 @@ def test_real_weights_packed(smol, implementation, calls):
         got = model(torch.cat(rows)[None], position_ids=positions[None]).logits
         model.set_attn_implementation("eager")
         want = torch.cat([model(row[None]).logits for row in rows], 1)
-    assert torch.equal(got.argmax(-1), want.argmax(-1)) and list(calls()) == [("attention", "native")]
+    assert torch.equal(got.argmax(-1), want.argmax(-1))
+    assert set(calls()) - {("linear", "native")} == {("attention", "native")}
     torch.testing.assert_close(got, want, atol=2e-3, rtol=0)
 
 

@@ -56,7 +56,7 @@ def expose():
 def install():
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "offroad.install")
-        offroad.install()
+        offroad.install(fast_linear=False)  # so that what is not patched gives the same bits
 
 
 @contextmanager
