@@ -1,6 +1,7 @@
 """A few rows times a large weight. Each contender turns over enough copies of it to defeat the caches."""
 
 import copy
+import weakref
 from itertools import cycle
 
 import torch
@@ -96,14 +97,17 @@ def vllm_cpu(case):
     x8, x_scales = torch.empty_like(case.x, dtype=torch.int8), torch.empty(rows, 1)
     scales = torch.full([OUTPUTS, 1], case.scale)
 
+    def held(address):
+        handle = torch.tensor(address)
+        weakref.finalize(handle, ops.release_dnnl_matmul_handler, address)
+        return handle
+
     def make_bf16():
-        handle = torch.tensor(ops.create_onednn_mm_handler(case.weight.T, 32))
+        handle = held(ops.create_onednn_mm_handler(case.weight.T, 32))
         return lambda: ops.onednn_mm(out, case.x, None, handle) or out
 
     def make_int8():
-        handle = torch.tensor(
-            ops.create_onednn_scaled_mm_handler(case.codes.T, scales, out.dtype, True, False, 32)
-        )
+        handle = held(ops.create_onednn_scaled_mm_handler(case.codes.T, scales, out.dtype, True, False, 32))
 
         def run(_keep_alive=scales):
             ops.dynamic_scaled_int8_quant(x8, case.x, x_scales, None)

@@ -46,7 +46,9 @@ def main(name, dtype, attention):
     for line in sys.stdin:
         batch, best = int(line), float("inf")  # 0 is the prefill
         if batch and batch not in caches:
-            caches = {batch: model(tokens[:batch, :CONTEXT], logits_to_keep=1).past_key_values}
+            # Repeated from one row: transformers' own prefill of 32 can take 17 GB.
+            caches = {batch: model(tokens[:1, :CONTEXT], logits_to_keep=1).past_key_values}
+            caches[batch].reorder_cache(torch.zeros(batch, dtype=torch.long))
         for step in range(STEPS if batch else 1):
             start = time.perf_counter()
             if batch:

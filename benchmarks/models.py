@@ -30,7 +30,9 @@ _NO_BF16 = (
 def _ask(process, batch):
     time.sleep(harness.PAUSE_SECONDS)
     print(batch, file=process.stdin, flush=True)
-    seconds, logits = json.loads(process.stdout.readline())
+    if not (line := process.stdout.readline()):
+        raise RuntimeError(f"{SCRIPT.name} ended with status {process.wait()}")
+    seconds, logits = json.loads(line)
     return seconds, torch.tensor(logits)
 
 
