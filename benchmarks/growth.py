@@ -1,6 +1,5 @@
 """How time and memory grow when a case is ten times the size. Memory is read from /proc, so this is for Linux."""
 
-import re
 import time
 from pathlib import Path
 
@@ -64,10 +63,6 @@ CASES = {
 }
 
 
-def _megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
-
-
 @torch.inference_mode()
 def _measure(build, size):
     """Seconds, the most memory that the call adds, and the size of its result."""
@@ -79,12 +74,12 @@ def _measure(build, size):
     call(*build(64))
     case, times = build(size), []
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _megabytes("VmRSS")
+    before = harness.memory("VmRSS")
     for _ in range(4):
         start = time.perf_counter()
         result = call(*case)
         times.append(time.perf_counter() - start)
-    return min(times), _megabytes("VmHWM") - before, result
+    return min(times), (harness.memory("VmHWM") - before) / 1e6, result
 
 
 def print_table():

@@ -1,8 +1,10 @@
 """Checks contenders against float64, times them in turns, and prints the table."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -18,6 +20,11 @@ speedups = {}
 
 def record(section, case, dtype, speedup):
     speedups.setdefault(section, {}).setdefault(case, {})[dtype] = speedup
+
+
+def memory(field):
+    """Bytes, from a line of this process's status on Linux."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def short(dtype):

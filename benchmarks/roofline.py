@@ -57,11 +57,11 @@ def _on_huge_pages(size):
 
 
 @cache
-def bandwidth(size):
-    """Bytes a second over a working set of this size, so from whichever cache level holds it."""
+def bandwidth(size, total=2 << 30):
+    """Bytes a second over a working set of this size, so from whichever cache level holds it. Each try reads `total`."""
     probes, share = _probes(), size // torch.get_num_threads() // 4096 * 4096 + 4096
     buffers = [_on_huge_pages(share) for _ in range(torch.get_num_threads())]
-    passes = max(2, (1 << 30) // share)
+    passes = max(2, total // (share * len(buffers)))
     return _best_rate(lambda thread: probes.read_memory(buffers[thread].data_ptr(), share, passes))
 
 

@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import resource
 import shutil
 import time
 import warnings
@@ -108,7 +107,7 @@ def measure_ours(weights):
     found["first audio"] = timed(lambda: next(speaker.stream(TEXT, seed=0)))
     found["rtf"] = timed(lambda: speaker.speak(TEXT, seed=0, max_frames=FRAMES)) / (FRAMES * FRAME_SECONDS)
     speaker._encode(Reference(GOLDEN / "ref0.wav", "Hello."))  # so that the peak includes the encoder
-    found["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    found["peak"] = harness.memory("VmHWM")  # getrusage would count the parent's peak
 
     # The machine's speed drifts, so the probe and the two batch sizes take turns.
     rounds = [
@@ -116,6 +115,7 @@ def measure_ours(weights):
         for _ in range(2)
     ]
     bandwidths, singles, eights = zip(*rounds, strict=True)
+    found["sustained"] = roofline.bandwidth.__wrapped__(1 << 30, bytes_per_frame(speaker._engine.model))
     rate = bytes_per_frame(speaker._engine.model) / min(singles)
     return found | {
         "bandwidth": max(bandwidths),
@@ -152,7 +152,8 @@ def ensure_checkpoint():
 def main():
     ensure_checkpoint()
     columns = [
-        "weights", "frames/s, batch 1", "batch 8", "GB/s at batch 1", "of bandwidth", "real-time factor", "first audio, s",
+        "weights", "frames/s, batch 1", "batch 8", "GB/s at batch 1", "of the best burst", "of a read as long",
+        "real-time factor", "first audio, s",
         "load, s", "peak GB", "KL slow", "KL fast",
     ]  # fmt: skip
     harness.print_heading(TITLE, *columns)
@@ -166,7 +167,8 @@ def main():
         cells = [
             weights or "bf16", f"{found[1]:.2f}", f"{found[8]:.1f} ({found[8] / found[1]:.1f}x)",
             f"{found['rate'] / 1e9:.0f}",
-            f"{found['rate'] / found['bandwidth']:.0%} of {found['bandwidth'] / 1e9:.0f}", f"{found['rtf']:.1f}",
+            *(f"{found['rate'] / found[probe]:.0%} of {found[probe] / 1e9:.0f}" for probe in ("bandwidth", "sustained")),
+            f"{found['rtf']:.1f}",
             f"{found['first audio']:.1f}", f"{found['load']:.0f}", f"{found['peak'] / 1e9:.1f}", *kl,
         ]  # fmt: skip
         harness.print_row(*cells)

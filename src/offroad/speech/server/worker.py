@@ -5,6 +5,7 @@ One thread, because each thread that calls torch gets a pool of its own, and the
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ from offroad.speech.server.metrics import Metrics
 from offroad.speech.speaker import WHOLE_FRAMES_AT_ONCE, Script, Speaker
 
 log = logging.getLogger("offroad.serve")
+
+# How long an idle engine waits for another request: a share of a step, and at most these seconds.
+_GATHER_SHARE, _MOST_GATHER_SECONDS = 0.03, 0.01
 
 
 @dataclass(eq=False)
@@ -56,6 +60,7 @@ class Worker:
         self._started: list[Job] = []
         self._wake = threading.Event()
         self._metrics = metrics
+        self._step_seconds = 0.0
 
     def submit(self, job: Job, script: Script) -> None:
         job.requests = self.speaker._requests(script)
@@ -78,8 +83,17 @@ class Worker:
             if not self._round():
                 self._wake.wait()
 
+    def _gather(self) -> None:
+        """Requests that come together should start together, or the later ones cost a step of their own."""
+        seen = 0
+        while seen < len(self._arrived) < self._slots:
+            seen = len(self._arrived)
+            time.sleep(min(_GATHER_SHARE * self._step_seconds, _MOST_GATHER_SECONDS))
+
     def _round(self) -> bool:
         """A frame for each job that has a slot, and some audio for each with room. Says whether it did anything."""
+        if not self._started:
+            self._gather()
         while self._arrived:
             self._waiting.append(self._arrived.popleft())
         self._waiting = deque(job for job in self._waiting if not job.cancelled)
@@ -102,8 +116,10 @@ class Worker:
     def _step(self) -> None:
         requests = [job.current for job in self.generating if job.current]
         before = sum(len(request.frames) for request in requests)
+        start = time.perf_counter()
         try:
             self._engine.step()
+            self._step_seconds = time.perf_counter() - start
         except Exception:
             # The engine has failed its requests and begun afresh. If even that does not work, the server ends.
             log.exception("a step of the engine failed")
