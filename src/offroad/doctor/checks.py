@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from offroad import ops
+from offroad.ops._devices import has_dtype
 from offroad.ops._dispatch import Op, Results
 from offroad.ops._selfcheck import copied, mismatch
 
@@ -52,7 +53,8 @@ def self_checks(device: str) -> Iterator[dict[str, str]]:
 
 def _check(name: str, run: Callable[[Any], Results], device: str) -> tuple[str, str]:
     op, cases, reference = parts(name)
-    dtypes = [dtype for dtype in cases.DTYPES if _has_dtype(device, dtype)]
+    # A device that cannot do even float32 must fail its check.
+    dtypes = [dtype for dtype in cases.DTYPES if dtype == torch.float32 or has_dtype(device, dtype)]
     for index, dtype in enumerate(dtypes):
         for seed in range(index * _CASES_PER_DTYPE, (index + 1) * _CASES_PER_DTYPE):
             try:
@@ -62,14 +64,6 @@ def _check(name: str, run: Callable[[Any], Results], device: str) -> tuple[str, 
             if fault:
                 return "failed", f"case {seed} in {_short(dtype)}: {fault}"
     return "passed", f"{len(dtypes) * _CASES_PER_DTYPE} cases in {', '.join(map(_short, dtypes))}"
-
-
-def _has_dtype(device: str, dtype: torch.dtype) -> bool:
-    try:
-        torch.ones(1, device=device).to(dtype).float()
-    except (RuntimeError, TypeError):
-        return dtype == torch.float32  # a device that cannot do even that must fail its check
-    return True
 
 
 def _short(dtype: torch.dtype) -> str:

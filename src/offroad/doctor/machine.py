@@ -5,14 +5,14 @@ from typing import Any
 import torch
 
 from offroad.hooks.probe.identity import cpu_name
-from offroad.ops import _extension
+from offroad.ops import _devices, _extension
 
 
 def devices() -> list[dict[str, str]]:
     found = [{"device": "cpu", "name": cpu_name()}]
-    for kind in ("cuda", "npu", "xpu", "mps"):
-        module: Any = getattr(torch, kind, None)
-        for index in range(module.device_count()) if module and module.is_available() else ():
+    for kind in _devices.ACCELERATORS:
+        for index in range(_devices.count(kind)):
+            module = getattr(torch, kind)
             name = module.get_device_name(index) if hasattr(module, "get_device_name") else kind
             found.append({"device": f"{kind}:{index}", "name": name})
     return found

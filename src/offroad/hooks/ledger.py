@@ -96,12 +96,18 @@ def apply(patch: Patch, module: ModuleType, rebind: bool) -> None:
 
 
 def _rebind(old: object, new: object, but: str = "") -> None:
+    rebind_copies({id(old): new}, lambda module: not is_within(module, "offroad"), but)
+
+
+def rebind_copies(by_id: dict[int, object], is_wanted: Callable[[str], bool], but: str = "") -> None:
+    """Replaces these objects in the loaded modules that are wanted, except under the name `but`."""
     for module_name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType) and not is_within(module_name, "offroad"):
+        if issubclass(type(module), ModuleType) and is_wanted(module_name):
             # Not vars(): a lazy module would take that as its cue to load.
             namespace = ModuleType.__getattribute__(module, "__dict__")
-            for name in [name for name, value in list(namespace.items()) if value is old and name != but]:
-                namespace[name] = new
+            for name, value in list(namespace.items()):
+                if id(value) in by_id and name != but:
+                    namespace[name] = by_id[id(value)]
 
 
 def is_within(name: str, package: str) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from offroad.ops import _devices
 from offroad.redirect import callers, memory, target
 from offroad.redirect.swaps import Function, Swaps
 
@@ -54,11 +55,7 @@ def get_device_name(device: Any = None) -> str:
 
 @functools.cache
 def _has_bf16(kind: str) -> bool:
-    try:
-        torch.empty(1, dtype=torch.bfloat16, device=kind).add(1)
-    except (RuntimeError, TypeError):
-        return False
-    return True
+    return _devices.has_dtype(kind, torch.bfloat16)
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:

@@ -1,13 +1,13 @@
 """Replaces many attributes under one row of the ledger."""
 
 import functools
-import sys
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
+from offroad.hooks import ledger
 from offroad.redirect import callers
 
 Function = Callable[..., Any]
@@ -53,10 +53,7 @@ class Swaps:
     def rebind(self, forward: bool = True) -> None:
         """Follow `from torch import zeros` in the program's modules that have already loaded."""
         pairs = {id(old if forward else new): new if forward else old for old, new in self._pairs}
-        for name, module in list(sys.modules.items()):
-            if issubclass(type(module), ModuleType) and callers.is_program(name):
-                namespace = ModuleType.__getattribute__(module, "__dict__")
-                namespace.update({key: pairs[id(v)] for key, v in list(namespace.items()) if id(v) in pairs})
+        ledger.rebind_copies(pairs, callers.is_program)
 
     def undo(self) -> None:
         while self._undo:

@@ -1,14 +1,13 @@
 """The device that stands in for CUDA, and whether the program has asked for CUDA yet."""
 
 from collections.abc import Callable
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from offroad import _state
 from offroad.hooks import ledger
+from offroad.ops import _devices
 from offroad.redirect import callers, fallbacks
 
 # Whether torch is patched. Copies of the wrappers outlive `uninstall`.
@@ -32,12 +31,7 @@ def is_available(kind: str) -> bool:
     if kind == "cuda":
         # is_available() would start the driver, which breaks forks and fixes CUDA_VISIBLE_DEVICES.
         return torch.cuda.device_count() > 0
-    if kind == "npu" and not hasattr(torch, "npu") and find_spec("torch_npu"):
-        try:
-            import_module("torch_npu")
-        except (ImportError, OSError, RuntimeError):  # installed without its driver
-            return False
-    return hasattr(torch, kind) and bool(getattr(torch, kind).is_available())
+    return _devices.count(kind) > 0
 
 
 def require(kind: str) -> None:
@@ -53,7 +47,7 @@ def kind() -> str:
     global _kind
     if _kind is None:
         if _state.device == "auto":
-            _kind = next(filter(is_available, ("npu", "xpu", "mps", "cpu")))
+            _kind = next(filter(is_available, (*_devices.ACCELERATORS[1:], "cpu")))
         else:
             require(_state.device)
             _kind = _state.device

@@ -1,32 +1,22 @@
 """Chooses the device and the precision to speak with."""
 
-from importlib import import_module
-from importlib.util import find_spec
-
 import torch
 
 from offroad.ops._checks import InputError
+from offroad.ops._devices import ACCELERATORS, count, has_dtype
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_ACCELERATORS = ("cuda", "npu", "xpu", "mps")
-
-
-def _count(kind: str) -> int:
-    if kind == "npu" and not hasattr(torch, "npu") and find_spec("torch_npu"):
-        import_module("torch_npu")
-    module = getattr(torch, kind, None)
-    return module.device_count() if module is not None and module.is_available() else 0
 
 
 def choose_device(wanted: str | torch.device) -> torch.device:
     if wanted == "auto":
-        return torch.device(next((kind for kind in _ACCELERATORS if _count(kind)), "cpu"))
+        return torch.device(next((kind for kind in ACCELERATORS if count(kind)), "cpu"))
     kind, colon, index = str(wanted).partition(":")
-    if kind not in ("cpu", *_ACCELERATORS) or (colon and not index.isdecimal()):
+    if kind not in ("cpu", *ACCELERATORS) or (colon and not index.isdecimal()):
         raise InputError(
-            f"device must be auto, cpu or one of {', '.join(_ACCELERATORS)}, not {str(wanted)!r}"
+            f"device must be auto, cpu or one of {', '.join(ACCELERATORS)}, not {str(wanted)!r}"
         )
-    if int(index or 0) >= _count(kind):
+    if int(index or 0) >= count(kind):
         raise InputError(f"the device {wanted} is not available on this machine")
     return torch.device(wanted)
 
@@ -34,11 +24,7 @@ def choose_device(wanted: str | torch.device) -> torch.device:
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    try:
-        torch.ones(1, device=device).bfloat16().add(1)
-    except (RuntimeError, TypeError):
-        return False
-    return True
+    return has_dtype(device, torch.bfloat16)
 
 
 def choose_dtype(wanted: str | torch.dtype | None, device: torch.device) -> torch.dtype:
