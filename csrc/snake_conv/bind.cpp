@@ -1,4 +1,4 @@
-// Checks and runs conv(x + gain * sin(alpha * x)^2) + residual. offroad/ops/_snake_conv.py has the rules.
+// Checks and runs conv(x + gain * sin(alpha * x)^2) + residual. offroad/ops/snake_conv/call.py words the errors.
 #include <algorithm>
 
 #include "isa.h"
@@ -10,7 +10,9 @@ namespace offroad::snake_conv {
 namespace {
 
 const float* floats(const Tensor& x, Shape shape, bool optional = false) {
-  require(x ? x.is(DType::f32, shape) && x.is_contiguous() : optional);
+  require(x ? x.is(DType::f32, shape) : optional);
+  Index stride = sizeof(float);
+  for (int i = x.rank - 1; i >= 0; stride *= x.shape[i--]) require(x.shape[i] == 1 || x.stride[i] == stride);
   return reinterpret_cast<const float*>(x.data);
 }
 

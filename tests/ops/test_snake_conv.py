@@ -1,8 +1,8 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
-from offroad.ops._snake_conv import snake_conv
+from offroad.ops.snake_conv import reference, snake_conv
+from offroad.ops.snake_conv.call import Call
 
 
 def arguments(rows=1, samples=9, channels=64, taps=3, dilation=1, left=1):
@@ -13,15 +13,8 @@ def arguments(rows=1, samples=9, channels=64, taps=3, dilation=1, left=1):
     return dict(zip(names, (x, alpha, gain, weight, bias, residual, dilation, left), strict=True))
 
 
-def reference(x, alpha, gain, weight, bias, residual, dilation, left):
-    x = x.double()
-    padded = F.pad((x + gain * (x * alpha).sin() ** 2).mT, (left, dilation * (weight.shape[2] - 1) - left))
-    y = F.conv1d(padded, weight.double(), dilation=dilation).mT
-    return y + sum(term for term in (bias, residual) if term is not None)
-
-
 def assert_right(call):
-    got, want = snake_conv(**call), reference(**call)
+    got, want = snake_conv(**call), reference.run(Call(**call))[0]
     assert got.shape == want.shape
     assert (got - want).norm() < 3e-6 * want.norm() and (got - want).abs().max() < 1e-5 * want.abs().max()
 
@@ -42,9 +35,8 @@ def test_matches_float64(sizes, backend, calls):
     assert calls() == {("snake_conv", backend): 2}
 
 
-def test_other_widths_take_the_portable_path(isa, calls):
-    assert_right(arguments(channels=24))
-    assert calls() == {("snake_conv", "portable"): 1}
+def test_one_sample_that_came_channels_first(backend):
+    assert_right(arguments(samples=1) | {"x": torch.randn(1, 64, 1).mT})
 
 
 @pytest.mark.parametrize("scale", [1e-4, 1e3, 1e12])
@@ -64,10 +56,10 @@ def test_nan_shows_and_stays_in_its_row(backend):
     "bad",
     [
         {"left": -1}, {"left": 3}, {"dilation": 0}, {"alpha": torch.ones(63)}, {"bias": torch.ones(64).half()},
-        {"weight": torch.ones(128, 64, 3)}, {"residual": torch.ones(1, 8, 64)},
+        {"weight": torch.ones(128, 64, 3)}, {"residual": torch.ones(1, 8, 64)}, {"x": torch.ones(1, 9, 24)},
     ],
     ids=lambda bad: next(iter(bad)),
 )  # fmt: skip
-def test_the_kernel_refuses(bad, isa):
-    with pytest.raises(ValueError, match="refuses"):
+def test_bad_input_is_named(bad, backend):
+    with pytest.raises(ValueError, match=f"^{next(iter(bad))} must"):
         snake_conv(**arguments() | bad)

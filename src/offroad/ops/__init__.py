@@ -9,7 +9,7 @@ from types import ModuleType
 __all__ = ["attention", "conv1d", "delta_rule", "linear", "norm", "rotary", "ssm"]
 
 # The packages that hold an `_op`, a `reference` and `cases`.
-_CHECKED = [*__all__, "delta_rule.prepare"]
+_CHECKED = [*__all__, "delta_rule.prepare", "snake_conv"]
 
 
 def __getattr__(name: str) -> ModuleType:

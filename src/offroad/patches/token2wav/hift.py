@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offroad.ops._snake_conv import CHANNEL_STEP, snake_conv
+from offroad.ops.snake_conv import snake_conv
+from offroad.ops.snake_conv.call import CHANNEL_STEP
 from offroad.patches.token2wav import eager, probes
 from offroad.patches.token2wav.probes import Function
 
@@ -63,6 +64,8 @@ def residual_block(cls: type, original: Function) -> Function:
         is_ours = (
             eager.is_cpu_inference(x)
             and x.dim() == 3
+            and x.numel() > 0
+            and x.shape[1] % CHANNEL_STEP == 0
             and _kinds(self) <= (known() or set())
             and all(map(_keeps_length, (*self.convs1, *self.convs2)))
         )

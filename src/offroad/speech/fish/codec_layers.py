@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offroad.ops._snake_conv import snake_conv
 from offroad.ops.conv1d import conv1d
 from offroad.ops.linear import linear
 from offroad.ops.norm import norm
+from offroad.ops.snake_conv import snake_conv
+from offroad.ops.snake_conv.call import CHANNEL_STEP
 from offroad.speech.fish.transformer import Transformer, rope_table
 
 Carried = dict[nn.Module, Any]
@@ -76,7 +77,7 @@ class SnakeConv(nn.Module):
 
     def forward(self, x: Tensor, carried: Carried, residual: Tensor | None = None) -> Tensor:
         # The fused kernel transforms the weight on each call, which only a long piece repays.
-        is_fused = x.is_cpu and x.shape[0] >= x.shape[1] + self.lag
+        is_fused = x.is_cpu and x.shape[1] % CHANNEL_STEP == 0 and x.shape[0] >= x.shape[1] + self.lag
         x = _after_its_past(self, x, self.lag, carried)  # Snake keeps zeros as they are
         if is_fused:
             return snake_conv(
