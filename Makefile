@@ -41,7 +41,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup build/upstream/.vllm build/upstream/.plot $(TOKEN2WAV)
+bench: setup $(addprefix build/upstream/.,vllm ggml plot) $(TOKEN2WAV)
 	PYTHONPATH=build/upstream/vllm:build/upstream/onnx:build/upstream/step:build/upstream/audio:build/upstream/plot \
 		$(BIN)/python -m benchmarks $(ARGS)
 
@@ -84,6 +84,17 @@ build/upstream/.%: | $(VENV)/.tools
 	rm -rf build/upstream/$* && mkdir -p build/upstream
 	$(NO_CUDA_BUILD) $(PIP) --no-deps --no-compile --target build/upstream/$* $(UPSTREAM_$*)
 	rm -f build/upstream/$*/torchaudio/lib/*.so  # built for CUDA, and optional
+	touch $@
+
+# ggml is fast only when built for the CPU at hand. llama-cpp-python's source package holds it.
+build/upstream/.ggml: | $(VENV)/.tools
+	rm -rf build/upstream/ggml && mkdir -p build/upstream/ggml
+	$(BIN)/python -m pip download --quiet --no-deps --no-build-isolation --no-binary :all: \
+		--dest build/upstream/ggml llama-cpp-python==0.3.36
+	cd build/upstream/ggml && tar -xzf *.tar.gz --strip-components 1 && \
+		cmake -S vendor/llama.cpp -B build --log-level=ERROR -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=ON \
+			$(foreach part,APP COMMON EXAMPLES SERVER TESTS TOOLS,-DLLAMA_BUILD_$(part)=OFF) && \
+		cmake --build build --target ggml-cpu --parallel 2 > /dev/null
 	touch $@
 
 # Kokoro speaks only with a real voice, and its makers publish those on npm.

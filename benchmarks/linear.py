@@ -7,7 +7,7 @@ from itertools import cycle
 import torch
 from torch.nn import functional
 
-from benchmarks import peers
+from benchmarks import ggml, peers
 from benchmarks.harness import Contender, Unavailable
 from offroad.ops.linear import linear, quantize
 
@@ -122,4 +122,16 @@ def vllm_cpu(case):
         raise Unavailable("no such kernel on this CPU") from error
 
 
-CONTENDERS = {"offroad": ours, "torch": stock_torch, "onnxruntime": onnxruntime, "vllm-cpu": vllm_cpu}
+def ggml_product(case):
+    """It rounds x to the weights' kind: to bf16, or to int8 with a scale for each 32."""
+    copies = WORKING_SET // case.streamed
+    return Contender(ggml.products(case.x.float(), case.weight, case.bits, copies), calls=copies)
+
+
+CONTENDERS = {
+    "offroad": ours,
+    "torch": stock_torch,
+    "onnxruntime": onnxruntime,
+    "vllm-cpu": vllm_cpu,
+    "ggml": ggml_product,
+}
