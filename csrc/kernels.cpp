@@ -1,5 +1,7 @@
 #include "kernels.h"
 
+#include "simd.h"
+
 namespace offroad::OFFROAD_ISA {
 
 extern const attention::Kernels attention_kernels;
@@ -11,7 +13,7 @@ extern const snake_conv::Kernels snake_conv_kernels;
 extern const ssm::Kernels ssm_kernels;
 
 extern const Kernels kernels = {
-    attention_kernels, conv1d_kernels, delta_rule_kernels, linear_kernels, norm_kernels, snake_conv_kernels,
-    ssm_kernels};
+    kLanes, attention_kernels, conv1d_kernels, delta_rule_kernels, linear_kernels, norm_kernels,
+    snake_conv_kernels, ssm_kernels};
 
 }  // namespace offroad::OFFROAD_ISA

@@ -12,6 +12,7 @@
 namespace offroad {
 
 struct Kernels {
+  int lanes;  // floats in a vector
   const attention::Kernels& attention;
   const conv1d::Kernels& conv1d;
   const delta_rule::Kernels& delta_rule;

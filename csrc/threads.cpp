@@ -10,14 +10,14 @@
 #include <xmmintrin.h>
 #endif
 
+#include "isa.h"
+
 namespace offroad {
 namespace {
 
 // A second OpenMP runtime would spin against torch's, 50 times slower, so none is linked.
 void (*gomp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
-int (*thread_number)() = nullptr, (*team_size)() = nullptr;
-
-constexpr double kWorkPerThread = 250'000;
+int (*thread_number)() = nullptr, (*team_size)() = nullptr, (*torch_team_size)() = nullptr;
 
 // Denormals can slow a kernel 50-fold.
 class FlushDenormals {
@@ -43,11 +43,13 @@ struct Loop {
   Index count;
   LoopBody body;
   void* context;
+  int threads;
   std::atomic<Index> taken{0};  // beyond each thread's first
 };
 
 // A thread's first item is always the same, so a repeated call finds its data in that thread's cache.
 void work(Loop& loop, int thread, int team) {
+  if (thread >= team) return;
   [[maybe_unused]] FlushDenormals flush;
   for (Index item = thread; item < loop.count; item = loop.count <= team ? loop.count : team + loop.taken++)
     loop.body(loop.context, item, thread);
@@ -79,20 +81,28 @@ bool borrow_openmp(const std::string& library) {
   if (!handle) return false;
   thread_number = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_thread_num"));
   team_size = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_num_threads"));
-  if (thread_number && team_size) gomp_parallel = reinterpret_cast<decltype(gomp_parallel)>(dlsym(handle, "GOMP_parallel"));
+  torch_team_size = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_max_threads"));
+  if (thread_number && team_size && torch_team_size)
+    gomp_parallel = reinterpret_cast<decltype(gomp_parallel)>(dlsym(handle, "GOMP_parallel"));
   return gomp_parallel != nullptr;
 }
 
 int threads_for(double work, int allowed) {
-  if (!gomp_parallel || allowed < 2 || work < 2 * kWorkPerThread) return 1;
-  return work < allowed * kWorkPerThread ? int(work / kWorkPerThread) : allowed;
+  const double each = active_kernels().lanes == 16 ? 250'000 : 90'000;  // about twice the cost of a fork and join
+  if (!gomp_parallel || allowed < 2 || work < 2 * each) return 1;
+  return work < allowed * each ? int(work / each) : allowed;
 }
 
 void parallel_for(Index count, int threads, LoopBody body, void* context) {
   if (count == 0) return;
-  Loop loop{count, body, context};
+  Loop loop{count, body, context, threads};
   if (threads == 1 || count == 1) return work(loop, 0, 1);
-  gomp_parallel([](void* shared) { work(*static_cast<Loop*>(shared), thread_number(), team_size()); }, &loop, unsigned(threads), 0);
+  const auto join = [](void* shared) {
+    Loop& loop = *static_cast<Loop*>(shared);
+    work(loop, thread_number(), int(lesser(loop.threads, team_size())));
+  };
+  // Spare threads come along and do nothing: libgomp would end those that a smaller team left out.
+  gomp_parallel(join, &loop, unsigned(greater(threads, torch_team_size())), 0);
 }
 
 Scratch::Scratch(size_t bytes) {

@@ -1,5 +1,6 @@
 """The ops beside the rest of torch: autograd, compilers, threads and forks."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -250,3 +251,21 @@ def test_forked_child(forced, parent_imports):
         assert os.waitpid(child, 0)[1] == 0
         """
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_small_call_leaves_torchs_threads_alive():
+    """libgomp ends the threads that a smaller team leaves out, and torch would have to start them again."""
+    source = """
+        import os, torch
+        from offroad.ops.linear import linear
+
+        torch.set_num_threads(12)
+        x, weight, large, seen = torch.ones(1, 512), torch.ones(300, 512), torch.ones(1 << 20), set()
+        for _ in range(5):
+            large.add_(1)
+            seen.add(frozenset(os.listdir("/proc/self/task")))
+            assert linear(x, weight).eq(512).all()
+        print(len(seen))
+    """
+    assert processes.python(source).stdout == "1\n"
