@@ -41,7 +41,7 @@ void run_rows(Problem& p, const Kernel& kernel, int allowed) {
 void run(const Problem& whole, bool steady, int allowed) {
   const Kernels& kernels = active_kernels().linear;
   const Kernel& kernel = steady || whole.rows < kLeastPanelRows ? kernels.dots : kernels.panels;
-  const Index most = greater(kMostStagedItems / round_up(whole.depth, kBlock) / 256, 1) * 256;
+  const Index most = greater(kMostStagedItems / padded_depth(whole) / 256, 1) * 256;
   for (Index first = 0; first < whole.rows; first += most) {
     Problem p = whole;
     p.rows = lesser(most, whole.rows - first);
@@ -62,9 +62,9 @@ nb::object call(Fields in, int threads) {
   Problem p{};
   p.has_pair_products = has_bf16_products(), p.has_byte_products = has_byte_products();
   p.rows = x.shape[0], p.depth = x.shape[1], p.outputs = weight.shape[0];
-  const Index blocks = ceil_div(p.depth, kBlock);
+  const Index groups = ceil_div(p.depth, kBundle) * kGroups;
   if (multipliers) {
-    require(weight.is(DType::i8, {p.outputs, blocks * kGroup}) && multipliers.is(DType::i16, {p.outputs, 2 * blocks}));
+    require(weight.is(DType::i8, {p.outputs, groups * kGroup / 2}) && multipliers.is(DType::i16, {p.outputs, groups}));
     require(has_adjacent_items(multipliers));
   } else {
     require(scales ? weight.is(DType::i8, {p.outputs, p.depth}) : weight.is_floats({p.outputs, p.depth}));

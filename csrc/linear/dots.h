@@ -2,6 +2,7 @@
 // tile it falls in, so a row of x gives the same bits in any batch.
 #pragma once
 
+#include "linear/nibbles.h"
 #include "linear/staging.h"
 
 namespace offroad::OFFROAD_ISA::dots {
@@ -10,32 +11,57 @@ namespace {
 // A tile of sums stays in registers. A panel of weight rows shares each span of x while that is in L1.
 constexpr int kTileOutputs = 3, kTileRows = kRegisters == 32 ? 8 : 3, kPanelOutputs = 24, kStreamedRows = 2;
 
-bool uses_bytes(const Problem& p) {
-  return kHasByteMath && p.has_byte_products && p.x.dtype != DType::f32 && p.format == Weights::int8;
+template <class Math>
+constexpr int kRowsAtOnce = kIsNibbleMath<Math> ? 8 : kTileRows;
+
+// Calls use(math, format) with the arithmetic for this product.
+template <class Use>
+INLINE void with_math(const Problem& p, Use use) {
+  const auto in_integers = [&](auto has_vnni) {
+    if (p.format == Weights::int4) use(NibbleMath<has_vnni || !kHasShortMath>{}, Int4Weights{});
+    else use(std::conditional_t<kHasShortMath, ShortMath<has_vnni>, ByteMath>{}, std::conditional_t<kHasShortMath, Int8Weights, ByteWeights>{});
+  };
+  if constexpr (kHasPairMath)
+    if (uses_pairs(p)) return use(PairMath{}, PairWeights{});
+  if constexpr (kHasShortMath || kHasByteMath) {
+    if (p.x.dtype != DType::f32 && (p.format == Weights::int8 || p.format == Weights::int4) && (kHasShortMath || p.has_byte_products)) {
+#ifdef OFFROAD_ISA_AVX512
+      if (__builtin_cpu_supports("avx512vnni")) return in_integers(std::true_type{});
+#endif
+      return in_integers(std::false_type{});
+    }
+  }
+  with_weights(p.format, [&](auto format) { use(FloatMath{}, format); });
 }
 
-// Whether x is staged as 16-bit integers.
-bool uses_shorts(const Problem& p) {
-  return uses_bytes(p) || (kHasShortMath && p.x.dtype != DType::f32 && (p.format == Weights::int8 || p.format == Weights::int4));
+// Of that many staged items, a whole number of blocks or of bundles.
+template <class Math>
+constexpr Index bytes_of(Index items) {
+  if constexpr (kIsNibbleMath<Math>) return items / kBundle * Math::kBundleBytes;
+  else return items * (sizeof(Vec) / Math::kItems);
 }
 
 // A staged row is its padded items, then the scale of each span.
 struct Staging {
   Index depth, scales, pitch;
 
-  explicit Staging(const Problem& p)
-      : depth(round_up(p.depth, kBlock)),
-        scales(depth * (uses_shorts(p) || uses_pairs(p) ? 2 : 4)),
+  template <class Math>
+  Staging(const Problem& p, Math)
+      : depth(padded_depth(p)),
+        scales(bytes_of<Math>(depth)),
         pitch(round_up(scales + 4 * ceil_div(depth, 256), 128) + 64) {}  // odd in cache lines, against set conflicts
 };
 
-size_t staged_bytes(const Problem& p) { return p.rows * Staging(p).pitch; }
+size_t staged_bytes(const Problem& p) {
+  Index pitch = 0;
+  with_math(p, [&](auto math, auto) { pitch = Staging(p, math).pitch; });
+  return p.rows * pitch;
+}
 
 size_t scratch_bytes(const Problem&) { return 0; }
 
 // Returns the scale. NaN and infinity pass through it.
-float to_shorts(const float* items, Index count, bool as_bytes, char* to) {
-  const float range = as_bytes ? ByteMath::kLargest : 32767;
+float to_shorts(const float* items, Index count, float range, char* to) {
   Vec largest{}, poison{};
   for (Index i = 0; i < count; i += kLanes) largest = max(abs(load(items + i)), largest), poison += load(items + i) * 0.0f;
   const float most = fold_max(largest)[0], fault = fold_sum(poison)[0], factor = most > 1e-30f && fault == 0 ? range / most : 0;
@@ -43,23 +69,38 @@ float to_shorts(const float* items, Index count, bool as_bytes, char* to) {
     const Vec rounded = load(items + i) * factor + 12582912.0f;  // leaves the integer in the low bits
     write(to + 2 * i, __builtin_convertvector((UVec)rounded, HalfBits));
   }
-  for (Index i = 0; as_bytes && i < count; i += ByteMath::kItems) ByteMath::split(to + 2 * i);
   return most / range + fault;
 }
 
-void stage(const Problem& p, Index row) {
-  constexpr Index kSpan = ShortMath<false>::kSpan;
-  const Staging staging(p);
-  char* to = p.staged + row * staging.pitch;
-  for (Index k = 0; k < staging.depth; k += kSpan) {
-    alignas(64) float span[kSpan];
-    const Index count = lesser(kSpan, staging.depth - k);
-    float* items = uses_shorts(p) || uses_pairs(p) ? span : reinterpret_cast<float*>(to) + k;
+template <class Math>
+void stage_as(const Problem& p, Index row) {
+  const Staging staging(p, Math{});
+  char* staged = p.staged + row * staging.pitch;
+  for (Index k = 0; k < staging.depth; k += Math::kSpan) {
+    alignas(64) float span[Math::kSpan];
+    const Index count = lesser(Math::kSpan, staging.depth - k);
+    char *to = staged + bytes_of<Math>(k), *scale = staged + staging.scales + 4 * (k / Math::kSpan);
+    float* items = std::is_same_v<Math, FloatMath> ? reinterpret_cast<float*>(to) : span;
     read_items(p, row, k, count, items);
-    if (uses_shorts(p)) write(to + staging.scales + 4 * (k / kSpan), to_shorts(items, count, uses_bytes(p), to + 2 * k));
-    else if (uses_pairs(p)) store_row<BF16>(to + 2 * k, 2, count, items, 1);
-    else order_as_unpacked(p, items, count);
+    if constexpr (std::is_same_v<Math, FloatMath>) {
+      order_as_unpacked(p, items, count);
+    } else if constexpr (std::is_same_v<Math, PairMath>) {
+      store_row<BF16>(to, 2, count, items, 1);
+    } else if constexpr (std::is_same_v<Math, ByteMath>) {
+      write(scale, to_shorts(items, count, ByteMath::kLargest, to));
+      for (Index i = 0; i < count; i += ByteMath::kItems) ByteMath::split(to + 2 * i);
+    } else if constexpr (kIsNibbleMath<Math>) {
+      char shorts[2 * Math::kSpan];
+      write(scale, to_shorts(items, count, ByteMath::kLargest, shorts));
+      for (Index i = 0; i < count; i += kBundle) Math::stage(shorts + 2 * i, to + bytes_of<Math>(i));
+    } else {
+      write(scale, to_shorts(items, count, 32767, to));
+    }
   }
+}
+
+void stage(const Problem& p, Index row) {
+  with_math(p, [&](auto math, auto) { stage_as<decltype(math)>(p, row); });
 }
 
 // Some weight rows, and some staged rows of x, from the same item on.
@@ -87,7 +128,7 @@ INLINE void multiply_tile(const Tile& tile, const Walk& walk, Index count, Vec* 
     UNROLL for (Index k = 0; k < kBlock; k += 2 * kLanes) {
       Operand weights[kTileOutputs][kParts];
       UNROLL for (int n = 0; n < kTileOutputs; ++n)
-        Format::unpack(tile.weights[n] + block * kBlockBytes, tile.multipliers[n] + block * 4, k, weights[n]);
+        Format::unpack(tile.weights[n] + block * kBlockBytes, tile.multipliers[n] + block * kBlock / kBundle * kGroups * 2, k, weights[n]);
       UNROLL for (int part = 0; part < kParts; ++part) {
         UNROLL for (int m = 0; m < Rows; ++m) {
           const Operand items = read<Operand>(x + m * tile.pitch + (k / Math::kItems + part) * sizeof(Operand));
@@ -102,6 +143,28 @@ INLINE void multiply_tile(const Tile& tile, const Walk& walk, Index count, Vec* 
       Vec& total = totals[m * walk.row_gap + n * walk.total_gap];
       total = Math::add_to(total, sums[n][m], scale);
     }
+  }
+}
+
+// The codes fill the registers, so these sums lie in memory, and one loop serves any number of rows.
+template <class Math>
+INLINE void multiply_bundles(const Tile& tile, const Walk& walk, Index rows, Index count, Vec* totals) {
+  constexpr int kTogether = kLanes == 16 ? kTileOutputs : 1;
+  UVec sums[kRowsAtOnce<Math> * kTileOutputs];
+  for (Index m = 0; m < rows; ++m)
+    UNROLL for (int n = 0; n < kTileOutputs; ++n) sums[m * kTileOutputs + n] = UVec{};
+  for (Index bundle = 0; bundle < count / kBundle; ++bundle) {
+    UNROLL for (int n = 0; n < kTileOutputs; ++n) {
+      UNROLL for (Index i = 0; i < kBundle / 2; i += 64) __builtin_prefetch(tile.weights[n] + bundle * kBundle / 2 + walk.ahead + i);
+      __builtin_prefetch(tile.multipliers[n] + bundle * kGroups * 2 + walk.ahead / 8);
+    }
+    UNROLL for (int n = 0; n < kTileOutputs; n += kTogether)
+      Math::template add_bundle<kTogether, kTileOutputs>(tile.weights + n, tile.multipliers + n, bundle, tile.x, tile.pitch, rows, sums + n);
+  }
+  for (Index m = 0; m < rows; ++m) {
+    const float scale = read<float>(tile.scales + m * tile.pitch);
+    UNROLL for (int n = 0; n < kTileOutputs; ++n)
+      totals[m * walk.row_gap + n * walk.total_gap] += to_float((IVec)sums[m * kTileOutputs + n]) * scale;
   }
 }
 
@@ -121,26 +184,30 @@ __attribute__((noinline)) void multiply_rows(Tile tile, const Walk& walk, Index 
 // Adds the items from k to the end of its span. A tile that overhangs the weights repeats their last row.
 template <class Math, class Format>
 INLINE void multiply_span(const Problem& p, const Staging& staging, Index first, Range rows, Index k, const Walk& walk, Vec* totals) {
-  constexpr Index kItemBytes = sizeof(Vec) / Math::kItems;
   const Index end = lesser(k + Math::kSpan, Format::kBits == 4 ? staging.depth : p.depth), whole = (end - k) / kBlock * kBlock;
   const char* x = p.staged + rows.begin * staging.pitch;
-  Tile tile{{}, {}, x + k * kItemBytes, x + staging.scales + 4 * (k / Math::kSpan), staging.pitch};
+  Tile tile{{}, {}, x + bytes_of<Math>(k), x + staging.scales + 4 * (k / Math::kSpan), staging.pitch};
   for (int n = 0; n < kTileOutputs; ++n) {
     const Index output = lesser(first + n * walk.output_gap, p.outputs - 1);
     tile.weights[n] = p.weight.data + output * p.weight.row + k * Format::kBits / 8;
     tile.multipliers[n] = Format::kBits == 4 ? p.multipliers.data + output * p.multipliers.row + k / kGroup * 2 : tile.weights[n];
   }
-  if (length(rows) == 1) multiply_tile<Math, Format, 1>(tile, walk, whole, totals);  // a call would break the stream
-  else multiply_rows<Math, Format>(tile, walk, length(rows), whole, totals);
-  if (k + whole == end) return;
+  if constexpr (kIsNibbleMath<Math>) {
+    if (length(rows) == 1) multiply_bundles<Math>(tile, walk, 1, whole, totals);
+    else multiply_bundles<Math>(tile, walk, length(rows), whole, totals);
+  } else {
+    if (length(rows) == 1) multiply_tile<Math, Format, 1>(tile, walk, whole, totals);  // a call would break the stream
+    else multiply_rows<Math, Format>(tile, walk, length(rows), whole, totals);
+    if (k + whole == end) return;
 
-  char padded[kTileOutputs][kBlock * sizeof(float)] = {};
-  for (int n = 0; n < kTileOutputs; ++n) {
-    __builtin_memcpy(padded[n], tile.weights[n] + whole * Format::kBits / 8, (end - k - whole) * Format::kBits / 8);
-    tile.weights[n] = padded[n];
+    char padded[kTileOutputs][kBlock * sizeof(float)] = {};
+    for (int n = 0; n < kTileOutputs; ++n) {
+      __builtin_memcpy(padded[n], tile.weights[n] + whole * Format::kBits / 8, (end - k - whole) * Format::kBits / 8);
+      tile.weights[n] = padded[n];
+    }
+    tile.x += bytes_of<Math>(whole);
+    multiply_rows<Math, Format>(tile, walk, length(rows), kBlock, totals);
   }
-  tile.x += whole * kItemBytes;
-  multiply_rows<Math, Format>(tile, walk, length(rows), kBlock, totals);
 }
 
 // `totals` must be readable for a whole number of vectors.
@@ -159,7 +226,7 @@ void finish(const Problem& p, Range rows, Range outputs, const Vec* totals, Inde
 // With a row or two of x, memory is the limit, and it is fastest read as a few long streams.
 template <class Math, class Format>
 void multiply_in_streams(const Problem p, Range outputs) {
-  const Staging staging(p);
+  const Staging staging(p, Math{});
   const Walk walk{ceil_div(length(outputs), kTileOutputs), kLanes, kTileOutputs * kLanes, 1792};
   for (Index first = 0; first < walk.output_gap; first += kLanes) {
     const Index count = lesser(kLanes, walk.output_gap - first);
@@ -178,12 +245,12 @@ void multiply_in_streams(const Problem p, Range outputs) {
 template <class Math, class Format>
 void multiply_as(const Problem& p, Range outputs) {
   if (p.rows <= kStreamedRows) return multiply_in_streams<Math, Format>(p, outputs);
-  const Staging staging(p);
-  Vec totals[kTileRows * kPanelOutputs + kLanes] = {};
+  const Staging staging(p, Math{});
+  Vec totals[kRowsAtOnce<Math> * kPanelOutputs + kLanes] = {};
   for (Index first = outputs.begin; first < outputs.end; first += kPanelOutputs) {
     const Range panel{first, lesser(first + kPanelOutputs, outputs.end)};
-    for (Index row = 0; row < p.rows; row += kTileRows) {
-      const Range rows{row, lesser(row + kTileRows, p.rows)};
+    for (Index row = 0; row < p.rows; row += kRowsAtOnce<Math>) {
+      const Range rows{row, lesser(row + kRowsAtOnce<Math>, p.rows)};
       const Walk walk{1, 1, kPanelOutputs, row > 0 ? 0 : 2 * kTileOutputs * p.weight.row};
       for (Index i = 0; i < length(rows) * kPanelOutputs; ++i) totals[i] = Vec{};
       for (Index k = 0; k < p.depth; k += Math::kSpan)
@@ -194,24 +261,8 @@ void multiply_as(const Problem& p, Range outputs) {
   }
 }
 
-template <class Format>
-void multiply_shorts(const Problem& p, Range outputs) {
-#ifdef OFFROAD_ISA_AVX512
-  if (__builtin_cpu_supports("avx512vnni")) return multiply_as<ShortMath<true>, Format>(p, outputs);
-#endif
-  if constexpr (kHasShortMath) multiply_as<ShortMath<false>, Format>(p, outputs);
-}
-
 void multiply(const Problem& p, Range, Range outputs, char*) {
-  if (uses_pairs(p)) {
-    if constexpr (kHasPairMath) multiply_as<PairMath, PairWeights>(p, outputs);
-  } else if (uses_bytes(p)) {
-    if constexpr (kHasByteMath) multiply_as<ByteMath, ByteWeights>(p, outputs);
-  } else if (uses_shorts(p)) {
-    p.format == Weights::int8 ? multiply_shorts<Int8Weights>(p, outputs) : multiply_shorts<Int4Weights>(p, outputs);
-  } else {
-    with_weights(p.format, [&](auto format) { multiply_as<FloatMath, decltype(format)>(p, outputs); });
-  }
+  with_math(p, [&](auto math, auto format) { multiply_as<decltype(math), decltype(format)>(p, outputs); });
 }
 
 }  // namespace

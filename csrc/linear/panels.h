@@ -12,7 +12,7 @@ constexpr int kVectors = 2, kRows = kVectors * kLanes, kStrip = kRegisters == 32
 constexpr Index kOutputs = 192, kOutputStep = 48;  // whole strips, and whole vectors
 constexpr Index kBlockRows = kLanes == 16 ? 256 : 128, kSteps = 256, kStripPitch = kSteps + 16;
 
-static Index count_steps(const Problem& p) { return round_up(p.depth, kBlock) / (uses_pairs(p) ? 2 : 1); }
+static Index count_steps(const Problem& p) { return padded_depth(p) / (uses_pairs(p) ? 2 : 1); }
 
 static size_t staged_bytes(const Problem& p) { return round_up(p.rows, kRows) * count_steps(p) * sizeof(float); }
 
@@ -94,7 +94,7 @@ static void unpack_strip(const Problem& p, Index first, Range items, float* stri
     const auto unpack_block = [&](const char* block, Index item) __attribute__((always_inline)) {
       UNROLL for (Index k = 0; k < kBlock; k += 2 * kLanes) {
         Operand parts[2 * kLanes / Math::kItems];
-        Format::unpack(block, multipliers + item / kGroup * 2, k, parts);
+        Format::unpack(block, multipliers + item / kBundle * kGroups * 2, k, parts);
         for (const Operand& part : parts) write(to++, part);
       }
     };

@@ -7,9 +7,11 @@ namespace offroad::linear {
 
 enum class Weights { f32, bf16, f16, int8, int4 };
 
-// An int4 block has kBlock codes in two's complement: byte j holds code j, and code j + kGroup above it.
-// A weight is its code, times its group's whole multiplier, times its row's scale.
-constexpr Index kGroup = 32, kBlock = 2 * kGroup;
+// Rows go in blocks of kBlock items. Those of int4 weights are padded to bundles of kGroups groups. A bundle is
+// 32-bit words that take its groups in turn, each with the next eight codes of its group, lowest bits first: so a
+// lane of a vector stays within one group. A weight is its code less 8, times its group's whole multiplier, times
+// its row's scale.
+constexpr Index kBlock = 64, kGroup = 32, kGroups = 8, kBundle = kGroups * kGroup;
 
 struct Problem {
   Matrix x, gate, weight, multipliers, scales, bias, out;
@@ -18,6 +20,8 @@ struct Problem {
   bool has_pair_products, has_byte_products;  // this CPU's dot products of bf16, and Arm's of int8
   char* staged;  // x, as the kernel wants it
 };
+
+static constexpr Index padded_depth(const Problem& p) { return round_up(p.depth, p.format == Weights::int4 ? kBundle : kBlock); }
 
 struct Kernel {
   Index staged_rows;             // that one call of `stage` takes

@@ -14,7 +14,7 @@ static inline bool uses_pairs(const Problem& p) {
 // Whole blocks of a row of x, up to kMostItems, gated, and with zeros past its end.
 static void read_items(const Problem& p, Index row, Index first, Index count, float* items) {
   const Index real = lesser(count, p.depth - first);
-  if (real < count) fill_zero(items + count - kBlock, kBlock);
+  fill_zero(items + real / kLanes * kLanes, count - real / kLanes * kLanes);
   load_row(p.x.dtype, p.x.data + row * p.x.row + first * p.x.column, p.x.column, real, items);
   if (!p.gate.data) return;
   alignas(64) float z[kMostItems];
@@ -23,7 +23,13 @@ static void read_items(const Problem& p, Index row, Index first, Index count, fl
 }
 
 static inline void order_as_unpacked(const Problem& p, float* items, Index count) {
-  if (p.format != Weights::f32 && p.format != Weights::f16) reorder_pairs<Alternate>(items, count);
+  if (p.format == Weights::bf16 || p.format == Weights::int8) reorder_pairs<Alternate>(items, count);
+  for (float* bundle = items; p.format == Weights::int4 && bundle < items + count; bundle += kBundle) {
+    float groups[kGroups][kGroup];
+    __builtin_memcpy(groups, bundle, sizeof groups);
+    for (Index item = 0; item < kGroup; ++item)
+      UNROLL for (Index group = 0; group < kGroups; ++group) bundle[item * kGroups + group] = groups[group][item];
+  }
 }
 
 static inline Vec per_output(const Matrix& values, Index first, Index count, float absent) {

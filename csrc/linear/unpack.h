@@ -66,7 +66,7 @@ struct PairMath {
 };
 
 // x as 16-bit integers, with a scale for each span. That is finer than bf16 or fp16, and has twice the
-// products an instruction. A lane sums 64 products of at most 8 * 127 * 32767, which just fits.
+// products an instruction. A lane sums 64 products, which with int4 reach 8 * 127 * 32767 and just fit.
 #if defined(OFFROAD_ISA_AVX512) || defined(OFFROAD_ISA_AVX2)
 constexpr bool kHasShortMath = true;
 #else
@@ -144,7 +144,8 @@ INLINE void as_operands(Shorts items, Vec (&to)[2]) {
   to[0] = to_float((IVec)((UVec)items << 16) >> 16), to[1] = to_float((IVec)items >> 16);
 }
 
-// A format unpacks the 2 * kLanes weights from item k of a row. kBits is a weight's share of the row.
+// A format unpacks the 2 * kLanes weights from item k of a block, given its bundle's multipliers.
+// kBits is a weight's share of the row.
 template <class Format>
 struct FloatWeights {
   static constexpr Index kBits = 8 * kSize<Format>;
@@ -179,15 +180,44 @@ struct Int8Weights {
   }
 };
 
+// Lane i takes the multiplier of group `first` + i of a bundle, going round.
+INLINE IVec load_multipliers(const char* bundle, Index first) {
+#if defined(OFFROAD_ISA_AVX512)
+  return (IVec)_mm512_maskz_cvtepi16_epi32(0xffff, _mm256_broadcastsi128_si256(read<__m128i>(bundle + 2 * first)));
+#elif defined(OFFROAD_ISA_AVX2)
+  return (IVec)_mm256_cvtepi16_epi32(read<__m128i>(bundle + 2 * first));
+#elif defined(OFFROAD_ISA_NEON)
+  return vmovl_s16(read<int16x4_t>(bundle + 2 * first));
+#else
+  IVec lanes;
+  UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = read<int16_t>(bundle + 2 * ((first + i) % kGroups));
+  return lanes;
+#endif
+}
+
+// A block has one word of each group. Its items come in the order [code][group].
 struct Int4Weights {
   static constexpr Index kBits = 4;
-  template <class Operands>
-  INLINE void unpack(const char* row, const char* multipliers, Index k, Operands& to) {
-    typedef uint16_t Unsigned __attribute__((vector_size(kLanes * 4)));
-    Shorts pairs;
-    widen(row + k / kBlock * kGroup + k % kGroup, pairs);
-    const Shorts codes = k % kBlock < kGroup ? (Shorts)((Unsigned)pairs << 12) >> 12 : pairs >> 4;
-    as_operands((Shorts)((Unsigned)codes * read<uint16_t>(multipliers + k / kGroup * 2)), to);
+
+  INLINE UVec load_words(const char* from) {
+    if constexpr (kLanes <= kGroups) return read<UVec>(from);
+#if defined(OFFROAD_ISA_AVX512)
+    return (UVec)_mm512_maskz_broadcast_i64x4(0xff, read<__m256i>(from));
+#else
+    UVec lanes;
+    UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = read<uint32_t>(from + 4 * (i % kGroups));
+    return lanes;
+#endif
+  }
+
+  INLINE void unpack(const char* block, const char* multipliers, Index k, Vec (&to)[2]) {
+    UNROLL for (int part = 0; part < 2; ++part) {
+      const Index item = k + part * kLanes, group = item % kGroups;
+      UVec to_top;
+      UNROLL for (int i = 0; i < kLanes; ++i) to_top[i] = 28 - 4 * ((item + i) / kGroups);
+      const UVec codes = (load_words(block + 4 * group) ^ 0x88888888u) << to_top;
+      to[part] = to_float((IVec)codes >> 28) * to_float(load_multipliers(multipliers, group));
+    }
   }
 };
 

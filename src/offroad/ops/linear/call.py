@@ -7,9 +7,11 @@ from torch import Tensor
 
 from offroad.ops._checks import FLOATS, Checks
 
-# An int4 block has BLOCK codes in two's complement: byte j holds code j, and code j + GROUP above it.
-# A weight is its code, times its group's whole multiplier, times its row's scale.
-GROUP, BLOCK = 32, 64
+# int4 rows are padded to bundles of GROUPS groups. A bundle is 32-bit words that take its groups in turn, each with
+# the next eight codes of its group, lowest bits first. A weight is its code less 8, times its group's whole
+# multiplier, times its row's scale.
+GROUP, GROUPS = 32, 8
+BUNDLE = GROUP * GROUPS
 
 
 class Call(NamedTuple):
@@ -22,6 +24,10 @@ class Call(NamedTuple):
     dtype: torch.dtype | None = None
     steady: bool = False  # a row must give the same bits in any batch
     names: str = ""
+
+
+def count_groups(depth: int) -> int:
+    return -(-depth // BUNDLE) * GROUPS
 
 
 def empty_results(call: Call) -> tuple[Tensor]:
@@ -43,11 +49,11 @@ def check_shapes(call: Call) -> None:
     check.shape("gate", call.x.shape)
     depth = call.x.shape[1]
     check.that(depth > 0, "{x} has an empty last axis")
-    blocks = -(-depth // BLOCK)
-    check.shape("weight", ["outputs", depth if call.multipliers is None else blocks * GROUP])
+    groups = count_groups(depth)
+    check.shape("weight", ["outputs", depth if call.multipliers is None else groups * GROUP // 2])
     for field in ("scales", "bias"):
         check.shape(field, call.weight.shape[:1])
-    check.shape("multipliers", [call.weight.shape[0], 2 * blocks])
+    check.shape("multipliers", [call.weight.shape[0], groups])
     for field in ("weight", "multipliers"):
         rows = getattr(call, field)
         if rows is not None and rows.shape[0] > 0 and rows.shape[1] > 1 and rows.stride(1) != 1:

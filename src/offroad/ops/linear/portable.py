@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from offroad.ops.linear.call import GROUP, Call
+from offroad.ops.linear.call import BUNDLE, GROUP, GROUPS, Call
 
 _ITEMS_AT_ONCE = {"cpu": 1 << 19}  # sized for its caches
 _ITEMS_AT_ONCE_ELSEWHERE = 1 << 25
@@ -30,8 +30,9 @@ def run(call: Call) -> tuple[Tensor]:
 def _widened(call: Call, rows: slice, precision: torch.dtype) -> Tensor:
     values = call.weight[rows].float()
     if call.multipliers is not None:
-        pairs = values.unflatten(1, (values.shape[1] // GROUP, GROUP))
-        above = (pairs / 16).floor()
-        codes = torch.stack([(pairs + 8) % 16 - 8, above], 2).flatten(1, 2)
+        words = values.unflatten(1, (values.shape[1] * 2 // BUNDLE, GROUP // 8, GROUPS, 4))
+        pairs = words.transpose(2, 3).flatten(1) % 256
+        codes = torch.stack([pairs % 16, (pairs / 16).floor()], 2).flatten(1) - 8
+        codes = codes.unflatten(1, (call.multipliers.shape[1], GROUP))
         values = (codes * call.multipliers[rows, :, None]).flatten(1)[:, : call.x.shape[1]]
     return (values if call.scales is None else values * call.scales[rows, None]).to(precision)

@@ -3,17 +3,16 @@
 import torch
 from torch import Tensor
 
-from offroad.ops.linear.call import BLOCK, GROUP, Call
+from offroad.ops.linear.call import BUNDLE, GROUP, GROUPS, Call
 
 
 def run(call: Call) -> tuple[Tensor]:
     weight = call.weight.double()
     if call.multipliers is not None:
         item = torch.arange(call.x.shape[1], device="cpu")
-        nibble = (
-            call.weight.long()[:, item // BLOCK * GROUP + item % GROUP] >> (item % BLOCK // GROUP * 4)
-        ) & 15
-        weight = (torch.where(nibble < 8, nibble, nibble - 16) * call.multipliers[:, item // GROUP]).double()
+        word = item // BUNDLE * (BUNDLE // 8) + item % GROUP // 8 * GROUPS + item % BUNDLE // GROUP
+        code = (call.weight.long()[:, 4 * word + item % 8 // 2] >> (item % 2 * 4)) & 15
+        weight = ((code - 8) * call.multipliers[:, item // GROUP]).double()
     if call.scales is not None:
         weight = weight * call.scales.double()[:, None]
     x = call.x.double() * (1 if call.gate is None else call.gate.double() * call.gate.double().sigmoid())

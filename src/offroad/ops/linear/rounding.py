@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from offroad.ops._checks import FLOATS, InputError
-from offroad.ops.linear.call import BLOCK, GROUP
+from offroad.ops.linear.call import GROUP, GROUPS, count_groups
 
 _ITEMS_AT_ONCE = 1 << 18  # so that the fp32 copies stay in cache
 _HUGE = 4 << 20
@@ -45,10 +45,10 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
     ):
         raise InputError("weight must be a float32, bfloat16 or float16 tensor of shape (outputs, depth)")
     outputs, depth = weight.shape
-    blocks = -(-depth // BLOCK)
-    codes = _new_codes(outputs, depth if bits == 8 else blocks * GROUP, weight.device)
+    groups = count_groups(depth)
+    codes = _new_codes(outputs, depth if bits == 8 else groups * GROUP // 2, weight.device)
     scales = weight.new_empty(outputs, dtype=torch.float32)
-    multipliers = None if bits == 8 else weight.new_empty((outputs, 2 * blocks), dtype=torch.int16)
+    multipliers = None if bits == 8 else weight.new_empty((outputs, groups), dtype=torch.int16)
     step = max(_ITEMS_AT_ONCE // depth, 1)
     for first in range(0, outputs, step):
         rows = slice(first, first + step)
@@ -57,7 +57,7 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
             scales[rows] = values.abs().amax(1) / 127
             codes[rows] = _divided(values, scales[rows, None]).round_()
         else:
-            codes[rows], scales[rows], multipliers[rows] = _to_4_bits(values, blocks)
+            codes[rows], scales[rows], multipliers[rows] = _to_4_bits(values, groups)
     return Quantized(codes, scales, multipliers, (outputs, depth))
 
 
@@ -75,13 +75,15 @@ def _divided(values: Tensor, steps: Tensor) -> Tensor:
     return values / torch.where(steps == 0, 1, steps)
 
 
-def _to_4_bits(values: Tensor, blocks: int) -> tuple[Tensor, Tensor, Tensor]:
-    groups = torch.nn.functional.pad(values, (0, blocks * BLOCK - values.shape[1])).unflatten(1, (-1, GROUP))
+def _to_4_bits(values: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    groups = torch.nn.functional.pad(values, (0, count * GROUP - values.shape[1])).unflatten(1, (-1, GROUP))
     # Codes run from -8 to 7, so a group's step takes the sign that puts its largest weight at -8.
     low, high = groups.amin(2), groups.amax(2)
     steps = torch.where(-low > high, low, high) / -8
     scales = steps.abs().amax(1, keepdim=True) / _LARGEST_MULTIPLIER
     multipliers = _divided(steps.abs(), scales).round().clamp(1, _LARGEST_MULTIPLIER) * steps.sign()
     codes = _divided(groups, (multipliers * scales)[..., None]).round_().clamp_(-8, 7)
-    below, above = codes.unflatten(1, (-1, 2)).unbind(2)
-    return (above * 16 + below % 16).flatten(1), scales[:, 0], multipliers
+    below, above = codes.unflatten(2, (-1, 2)).unbind(3)
+    pairs = (above % 16 - 8) * 16 + (below + 8)  # as a signed byte
+    words = pairs.reshape(len(values), -1, GROUPS, GROUP // 8, 4).transpose(2, 3)
+    return words.flatten(1), scales[:, 0], multipliers
