@@ -32,13 +32,31 @@ INLINE void regroup(const Vec (&in)[N], Vec (&out)[N]) {
   if constexpr (Result + 1 < N) regroup<Pick, N, Result + 1>(in, out);
 }
 
+// Four rows need only shuffles within groups of four lanes, which are cheap everywhere, and one more for each row.
+template <int Rows>
+struct TransposeLanes {  // seen as a matrix of that many rows
+  static constexpr int from(int i) { return i % Rows * (kLanes / Rows) + i / Rows; }
+};
+
+template <bool ToColumns>
+INLINE void regroup_four(const Vec (&in)[4], Vec (&out)[4]) {
+  UNROLL for (int i = 0; i < 4; ++i) out[i] = ToColumns ? shuffle<TransposeLanes<4>>(in[i], in[i]) : in[i];
+  UNROLL for (int round = 0; round < 2; ++round) {
+    const Vec a = out[0], b = out[1], c = out[2], d = out[3];
+    out[0] = butterfly<1, 0>(a, b), out[1] = butterfly<1, 0>(c, d), out[2] = butterfly<1, 1>(a, b), out[3] = butterfly<1, 1>(c, d);
+  }
+  if constexpr (!ToColumns)
+    UNROLL for (int i = 0; i < 4; ++i) out[i] = shuffle<TransposeLanes<kLanes / 4>>(out[i], out[i]);
+}
+
 template <class Format, int N, bool Store>
 static inline void move_interleaved(char* data, Index columns, float* rows, Index pitch) {
   constexpr Index kBytes = kLanes * kSize<Format>;
   for (Index c = 0; c < columns; c += kLanes, data += N * kBytes) {
     Vec in[N], out[N];
     UNROLL for (int i = 0; i < N; ++i) in[i] = Store ? load(rows + i * pitch + c) : Format::load(data + i * kBytes);
-    if constexpr (Store) regroup<IntoColumns>(in, out);
+    if constexpr (N == 4) regroup_four<Store>(in, out);
+    else if constexpr (Store) regroup<IntoColumns>(in, out);
     else regroup<IntoRow>(in, out);
     UNROLL for (int i = 0; i < N; ++i) {
       if constexpr (Store) Format::store(data + i * kBytes, out[i]);

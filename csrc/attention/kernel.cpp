@@ -33,8 +33,9 @@ static void append(const Problem& p, const Sequence& s, Range tokens, char* scra
 }
 
 static void attend(const Problem& p, const Task& task, char* scratch) {
-  if (p.sequences[task.sequence].q_len * p.group <= kDecodeRows) decode(p, task, scratch);
-  else prefill(p, task, scratch);
+  if (p.sequences[task.sequence].q_len * p.group <= kDecodeRows) return decode(p, task, scratch);
+  for (Index head = task.heads.begin; head < task.heads.end; ++head)
+    prefill(p, {task.sequence, {head, head + 1}, task.rows, task.keys, task.partial}, scratch);
 }
 
 static void merge(const Problem& p, const Task& whole, Index splits, char* scratch) {

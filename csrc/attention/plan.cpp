@@ -34,7 +34,7 @@ struct Plan {
 };
 
 // Adds a sequence's tasks, aiming at `grain` of work in each. Returns the next free partial.
-float* add_tasks(Plan& plan, const Problem& p, const Kernels& kernels, Index b, double grain, float* partials) {
+float* add_tasks(Plan& plan, const Problem& p, const Kernels& kernels, Index b, int threads, double grain, float* partials) {
   const Sequence& s = p.sequences[b];
   const Index rows = s.q_len * p.group;
   const Range keys = visible(p, s, Range{0, rows});
@@ -42,12 +42,13 @@ float* add_tasks(Plan& plan, const Problem& p, const Kernels& kernels, Index b, 
   const double head_cost = cost(p, rows, lesser(size, length(keys)));
   const Index parts = Index(std::min(head_cost * p.kv_heads / grain + 0.99, 1e9));
 
-  // Decoding keeps heads together, which reads a token-major cache in address order.
-  Index heads_each = 1, rows_each = rows;
-  if (rows <= kDecodeRows) {
-    heads_each = ceil_div(p.kv_heads, clamp(parts, 1, p.kv_heads));
-  } else if (splits == 1) {
-    const Index tiles = greater(ceil_div(rows, kernels.tile_rows), ceil_div(parts, p.kv_heads));
+  // Small heads stay together, which reads token-major tensors more nearly in address order.
+  const Index heads_each = ceil_div(p.kv_heads, clamp(parts, 1, p.kv_heads));
+  Index rows_each = rows;
+  if (rows > kDecodeRows && splits == 1) {
+    // Each tile stages the keys anew, so there are none of less than a panel unless threads would idle.
+    const Index most = p.batch * p.kv_heads < threads ? rows : greater(rows / kernels.panel_rows, 1);
+    const Index tiles = greater(ceil_div(rows, kernels.tile_rows), lesser(ceil_div(parts, p.kv_heads), most));
     rows_each = round_up(ceil_div(rows, tiles), kernels.panel_rows);
   }
 
@@ -138,7 +139,7 @@ void run(const Problem& p, const Kernels& kernels, int threads) {
   Plan plan;
   float* partials = reinterpret_cast<float*>(scratch_of(threads));
   for (Index b = 0; b < p.batch; ++b)
-    if (p.sequences[b].q_len > 0) partials = add_tasks(plan, p, kernels, b, grain, partials);
+    if (p.sequences[b].q_len > 0) partials = add_tasks(plan, p, kernels, b, threads, grain, partials);
 
   append(p, kernels, threads, scratch.data(), scratch_each);
   parallel_for(plan.tasks.size(), threads,

@@ -130,13 +130,21 @@ static void attend_block(const Problem& p, const Widths& w, const PrefillScratch
   weigh_panel<V>(scratch.staged + skipped * w.staged + w.key, w.staged, count, scores, decay, p.dim_v, panel.sums);
 }
 
-// Fetches one of the task's rows of `x`, if it has that row.
-static void prefetch_row(const Problem& p, const Task& task, const Operand& x, Index number, Index bytes) {
-  if (number >= task.rows.end) return;
-  const Sequence& s = p.sequences[task.sequence];
-  const Row row(p, number);
-  prefetch(at(x, s.q_outer, s.q_start + row.token, task.heads.begin * p.group + row.member), bytes);
-}
+// Fetches the task's rows of `x` in order, a vector's worth ahead of their use.
+struct RowsAhead {
+  const Problem& p;
+  const Task& task;
+  const Operand& x;
+  Index bytes, number;
+  Row row{p, number};
+
+  void fetch_one() {
+    if (number++ >= task.rows.end) return;
+    const Sequence& s = p.sequences[task.sequence];
+    prefetch(at(x, s.q_outer, s.q_start + row.token, task.heads.begin * p.group + row.member), bytes);
+    row.advance(p);
+  }
+};
 
 static void open_panel(const Problem& p, const Task& task, const Widths& w, const PrefillScratch& scratch, Index index) {
   const Sequence& s = p.sequences[task.sequence];
@@ -150,6 +158,7 @@ static void open_panel(const Problem& p, const Task& task, const Widths& w, cons
   fill_zero(panel.sums, scratch.sum_columns * kPanelRows);
 
   const float factor = query_factor(p, task.sequence, head);
+  RowsAhead ahead{p, task, p.q, p.dim * size_of(p.dtype), first + kLanes};
   Row row(p, first);
   for (Index i = 0; i * kLanes < panel.rows; ++i) {
     for (int lane = 0; lane < kLanes; ++lane, row.advance(p)) {
@@ -158,7 +167,7 @@ static void open_panel(const Problem& p, const Task& task, const Widths& w, cons
         fill_zero(query, w.query);
         continue;
       }
-      prefetch_row(p, task, p.q, first + (i + 1) * kLanes + lane, p.dim * size_of(p.dtype));
+      ahead.fetch_one();
       load_query(p, w, s, head, row, factor, query, scratch.angles);
       panel.lanes[i].set(lane, p, task, row.token);
       panel.slope[i][lane] = slope_of(p, task.sequence, head, row);
@@ -172,12 +181,13 @@ static void open_panel(const Problem& p, const Task& task, const Widths& w, cons
 static void close_panel(const Problem& p, const Task& task, const Widths& w, const PrefillScratch& scratch, Index index) {
   const Panel& panel = scratch.panels[index];
   const Index first = task.rows.begin + index * kPanelRows;
+  RowsAhead ahead{p, task, p.out, p.dim_v * size_of(p.out_dtype), first + kLanes};
   Row row(p, first);
   for (Index i = 0; i * kLanes < panel.rows; ++i) {
     for (Index d = 0; d < w.value; d += kLanes)
       transpose(panel.sums + d * kPanelRows + i * kLanes, kPanelRows, scratch.rows + d, w.staged);
     for (int lane = 0; lane < lesser(kLanes, panel.rows - i * kLanes); ++lane, row.advance(p)) {
-      prefetch_row(p, task, p.out, first + (i + 1) * kLanes + lane, p.dim_v * size_of(p.out_dtype));
+      ahead.fetch_one();
       emit_row(p, task, task.heads.begin, row, scratch.rows + lane * w.staged, panel.maximum[i][lane],
                panel.total[i][lane]);
     }
