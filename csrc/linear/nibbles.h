@@ -28,7 +28,7 @@ struct NibbleMath {
 
   INLINE UVec add_products(UVec sum, UVec codes, UVec x) {
 #if defined(OFFROAD_ISA_AVX512)
-    if constexpr (Whole) asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "vm"(x));
+    if constexpr (Whole) asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
     else sum = (UVec)((Pairs)sum + (Pairs)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x));
 #elif defined(OFFROAD_ISA_AVX2)
     sum = (UVec)((Pairs)sum + (Pairs)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
@@ -97,15 +97,18 @@ struct NibbleMath {
       }
       for (Index m = 0; m < rows; ++m) {
         const Pass& staged = reinterpret_cast<const Pass*>(x + m * pitch + bundle * kBundleBytes)[pass];
-        UNROLL for (int n = 0; n < N; ++n) {
-          Halves sum = staged.bias;
-          UNROLL for (int i = 0; i < 2 * kWords; ++i) {
+        Halves sum[N];
+        UNROLL for (int n = 0; n < N; ++n) sum[n] = staged.bias;
+        UNROLL for (int i = 0; i < 2 * kWords; ++i) {
+          const UVec high = staged.items[i / 2][i % 2].high, low = staged.items[i / 2][i % 2].low;
+          UNROLL for (int n = 0; n < N; ++n) {
             const UVec some = codes[n][i / 2][i % 2];
-            const Halves& items = staged.items[i / 2][i % 2];
-            sum = {add_products(sum.high, some, items.high), add_products(sum.low, some, items.low)};
+            sum[n] = {add_products(sum[n].high, some, high), add_products(sum[n].low, some, low)};
           }
+        }
+        UNROLL for (int n = 0; n < N; ++n) {
           UVec& total = sums[m * Gap + n];
-          total = add_multiplied(add_multiplied(total, sum.high, factors[n].high), sum.low, factors[n].low);
+          total = add_multiplied(add_multiplied(total, sum[n].high, factors[n].high), sum[n].low, factors[n].low);
         }
       }
     }
