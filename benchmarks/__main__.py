@@ -26,6 +26,12 @@ from offroad.doctor import machine
 
 CHART = "docs/speed.svg"
 
+
+def race(suite, title, shapes, charted):
+    if names := [name for name in shapes if word in f"{title} {name}".lower()]:
+        harness.print_table(title, suite.cases(names), suite.CONTENDERS, charted)
+
+
 word = " ".join(sys.argv[1:]).lower()
 native = machine.native()
 if not native["loaded"]:
@@ -39,8 +45,9 @@ print(
 )
 with torch.inference_mode():
     for suite in (attention, conv1d, delta_rule, ssm, linear):
-        if cases := [case for case in suite.cases() if word in f"{suite.TITLE} {case.name}".lower()]:
-            harness.print_table(suite.TITLE, cases, suite.CONTENDERS)
+        race(suite, suite.TITLE, suite.SHAPES, charted=True)
+    for suite in (attention, conv1d, delta_rule, linear):
+        race(suite, f"{suite.TITLE}, other shapes", suite.OTHER_SHAPES, charted=False)
     for suite in (*([gpu] if torch.cuda.is_available() else []), growth, models, codec, redirect):
         if word in suite.TITLE.lower():
             suite.print_table()

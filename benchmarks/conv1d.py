@@ -10,23 +10,32 @@ from benchmarks import peers
 from benchmarks.harness import Contender, Unavailable
 
 TITLE = "Conv"
-DIM, WIDTH = 6144, 4
-SHAPES = {
-    "update, batch 1": [1],
-    "update, batch 32": [1] * 32,
-    "prefill": [1024, 512, 256, 128, 64, 32, 19, 13],
+WIDTH = 4
+SHAPES = {  # name: lengths, channels
+    "update, batch 1": ([1], 6144),
+    "update, batch 32": ([1] * 32, 6144),
+    "prefill": ([1024, 512, 256, 128, 64, 32, 19, 13], 6144),
+}
+OTHER_SHAPES = {
+    "update, batch 5, 1,568 channels": ([1] * 5, 1568),
+    "prefill 100, 10,240 channels": ([100], 10240),
 }
 VLLM = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
 
 
 class Case:
     def __init__(self, name, dtype):
-        self.name, self.dtype, self.lengths = name, dtype, SHAPES[name]
+        self.name, self.dtype, (self.lengths, self.dim) = name, dtype, (SHAPES | OTHER_SHAPES)[name]
         self.batch, self.is_update = len(self.lengths), max(self.lengths) == 1
         torch.manual_seed(0)
         self.x, self.weight, self.bias, self.state = (
             torch.randn(shape).to(dtype)
-            for shape in ((sum(self.lengths), DIM), (DIM, WIDTH), (DIM,), (self.batch, DIM, WIDTH - 1))
+            for shape in (
+                (sum(self.lengths), self.dim),
+                (self.dim, WIDTH),
+                (self.dim,),
+                (self.batch, self.dim, WIDTH - 1),
+            )
         )
         self.flops = 2 * WIDTH * self.x.numel()
         self.bytes = (2 * self.x.numel() + self.state.numel() + self.weight.numel()) * dtype.itemsize
@@ -45,12 +54,15 @@ class Case:
             for state, x in zip(self.state, self.sequences(), strict=True)
         )
         return torch.cat(
-            [silu(conv1d(z, self.weight.double()[:, None], self.bias.double(), groups=DIM)).T for z in joined]
+            [
+                silu(conv1d(z, self.weight.double()[:, None], self.bias.double(), groups=self.dim)).T
+                for z in joined
+            ]
         )
 
 
-def cases():
-    return (Case(name, dtype) for name in SHAPES for dtype in (torch.float32, torch.bfloat16))
+def cases(shapes):
+    return (Case(name, dtype) for name in shapes for dtype in (torch.float32, torch.bfloat16))
 
 
 def _by_token(outs):

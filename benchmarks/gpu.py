@@ -10,11 +10,12 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import offroad
 from benchmarks import harness
-from benchmarks.attention import DIM, HEADS, KV_HEADS, SHAPES
+from benchmarks.attention import SHAPES
 from offroad import _state
 from offroad.hooks import finder, loaders, probe
 
 TITLE = "Attention on the GPU"
+HEADS, KV_HEADS, DIM = 32, 8, 128
 PAGE, ROUNDS, CALLS = 256, 5, 20  # FlashAttention 2 takes no smaller page
 PACKED = [2048, 1024, 512, 256, 128, 64, 32, 32]
 VENDORS = {
@@ -126,7 +127,7 @@ def seconds(run):
 def print_table(decode=None, packed=PACKED):
     device = torch.empty(0, device="cuda").device
     dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    decode = decode or {name: lengths for name, (lengths, new) in SHAPES.items() if new == 1}
+    decode = decode or {name: lengths for name, (lengths, new, _) in SHAPES.items() if new == 1}
     cases = {name: (Decode, lengths) for name, lengths in decode.items()} | {
         "packed prefill": (Prefill, packed)
     }

@@ -86,7 +86,7 @@ def print_row(*cells):
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def print_table(title, cases, builders):
+def print_table(title, cases, builders, charted=False):
     """A Markdown table. Contenders whose name starts with "offroad" are not peers."""
     print_heading(
         f"{title}, microseconds a call", "case", "dtype", *builders, "over best peer", "floor", "of roofline"
@@ -102,7 +102,8 @@ def print_table(title, cases, builders):
         peer = min(value for name, value in seconds.items() if not name.startswith("offroad"))
         times = [_microseconds(seconds[name]) if name in seconds else "-" for name in builders]
         dtype = short(case.dtype)
-        record(f"{title}, over the best peer", case.name, dtype, peer / ours)
+        if charted:
+            record(f"{title}, over the best peer", case.name, dtype, peer / ours)
         print_row(
             case.name, dtype, *times, f"{peer / ours:.2f}x", _microseconds(floor), f"{floor / ours:.0%}"
         )

@@ -12,23 +12,32 @@ from benchmarks.harness import Contender, Unavailable
 from offroad.ops.linear import linear, quantize
 
 TITLE = "Linear"
-OUTPUTS, DEPTH, GROUP, WORKING_SET = 9728, 2560, 32, 400 << 20
-BITS = {"bf16": 16, "int8": 8, "int4": 4}
+GROUP, WORKING_SET = 32, 400 << 20
+SHAPES = {  # name: bits, rows, outputs, depth
+    f"{kind} weights, batch {rows}": (bits, rows, 9728, 2560)
+    for kind, bits in (("bf16", 16), ("int8", 8), ("int4", 4))
+    for rows in (1, 8)
+}
+OTHER_SHAPES = {
+    f"{kind} weights, batch {rows}, {depth:,} to {outputs:,}": (bits, rows, outputs, depth)
+    for kind, bits in (("bf16", 16), ("int8", 8), ("int4", 4))
+    for rows, outputs, depth in ((1, 6144, 768), (3, 2048, 8192), (32, 4096, 4096))
+}
 
 
 class Case:
     dtype = torch.bfloat16
 
-    def __init__(self, weights, rows):
-        self.name, self.bits = f"{weights} weights, batch {rows}", BITS[weights]
+    def __init__(self, name):
+        self.name, (self.bits, rows, self.outputs, self.depth) = name, (SHAPES | OTHER_SHAPES)[name]
         torch.manual_seed(0)
-        self.x = torch.randn(rows, DEPTH).bfloat16()
+        self.x = torch.randn(rows, self.depth).bfloat16()
         # Weights that every format holds exactly, so that all contenders compute the same product.
-        self.codes = torch.randint(-7, 8, (OUTPUTS, DEPTH), dtype=torch.int8)
+        self.codes = torch.randint(-7, 8, (self.outputs, self.depth), dtype=torch.int8)
         self.codes[:, ::GROUP] = -8
         self.scale = 2**-9
         self.weight = self.codes.bfloat16() * self.scale
-        self.streamed = OUTPUTS * DEPTH * self.bits // 8
+        self.streamed = self.outputs * self.depth * self.bits // 8
         self.bytes, self.working_set = self.streamed, WORKING_SET
         self.flops = 0  # integer and bf16 products can beat the fp32 peak, so only memory sets a floor
 
@@ -41,8 +50,8 @@ class Case:
         return Contender(lambda: next(runs)())
 
 
-def cases():
-    return (Case(weights, rows) for weights in BITS for rows in (1, 8))
+def cases(shapes):
+    return map(Case, shapes)
 
 
 def ours(case):
@@ -58,12 +67,12 @@ def ours(case):
 def stock_torch(case):
     if case.bits == 4:
         packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(case.codes.int() + 8, 1)
-        scales = torch.tensor([case.scale, 0]).bfloat16().repeat(DEPTH // GROUP, OUTPUTS, 1)
+        scales = torch.tensor([case.scale, 0]).bfloat16().repeat(case.depth // GROUP, case.outputs, 1)
         function, stored = torch.ops.aten._weight_int4pack_mm_for_cpu, (packed, GROUP, scales)
     elif case.bits == 8:
         function, stored = (
             torch._weight_int8pack_mm,
-            (case.codes, torch.full([OUTPUTS], case.scale).bfloat16()),
+            (case.codes, torch.full([case.outputs], case.scale).bfloat16()),
         )
     else:
         function, stored = functional.linear, (case.weight,)
@@ -82,8 +91,17 @@ def onnxruntime(case):
     codes = (case.codes.int() + (1 << (case.bits - 1))).byte()
     codes = codes if case.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
     group = GROUP if case.bits == 4 else 256
-    stored = [codes.view(OUTPUTS, DEPTH // group, -1), torch.full([OUTPUTS * DEPTH // group], case.scale)]
-    options = {"K": DEPTH, "N": OUTPUTS, "bits": case.bits, "block_size": group, "accuracy_level": 4}
+    stored = [
+        codes.view(case.outputs, case.depth // group, -1),
+        torch.full([case.outputs * case.depth // group], case.scale),
+    ]
+    options = {
+        "K": case.depth,
+        "N": case.outputs,
+        "bits": case.bits,
+        "block_size": group,
+        "accuracy_level": 4,
+    }
     copies = WORKING_SET // case.streamed
     run = peers.onnx_products("MatMulNBits", case.x.float(), stored, copies, **options)
     return Contender(run, calls=copies)
@@ -93,9 +111,9 @@ def vllm_cpu(case):
     ops, rows = peers.vllm_ops(), len(case.x)
     if case.bits == 4:
         raise Unavailable("no int4 kernel of this form")
-    out = torch.empty(rows, OUTPUTS, dtype=torch.bfloat16)
+    out = torch.empty(rows, case.outputs, dtype=torch.bfloat16)
     x8, x_scales = torch.empty_like(case.x, dtype=torch.int8), torch.empty(rows, 1)
-    scales = torch.full([OUTPUTS, 1], case.scale)
+    scales = torch.full([case.outputs, 1], case.scale)
 
     def held(address):
         handle = torch.tensor(address)

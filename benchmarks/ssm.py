@@ -69,9 +69,9 @@ def _reference(*fields):
     return reference.run(call.Call(*fields, softplus=True))[0]
 
 
-def cases():
+def cases(shapes):
     dtypes = (torch.float32, torch.bfloat16)
-    return (model(name, dtype) for model in (Mamba, Mamba2) for name in SHAPES for dtype in dtypes)
+    return (model(name, dtype) for model in (Mamba, Mamba2) for name in shapes for dtype in dtypes)
 
 
 def _contender(case, scan, update):
