@@ -167,7 +167,8 @@ def test_dense_batches_must_match(backend):
         resolve(f"{FA2}.flash_attn_func")(torch.randn(2, 4, 2, 8), k, v)
 
 
-def test_a_sequence_past_the_limit_is_refused(backend):
+def test_a_sequence_past_the_limit_is_refused_before_any_work(backend, monkeypatch):
+    monkeypatch.delattr("offroad.ops.attention.sdpa.whole")
     k = torch.zeros(1, 1, 1, 8).expand(1, 2**30 + 1, 1, 8)
     with pytest.raises(ValueError, match="past the limit"):
         resolve(f"{FA2}.flash_attn_func")(k[:, :1], k, k)

@@ -44,7 +44,8 @@ class _Block(NamedTuple):
 
 def run(call: Call) -> tuple[Tensor, Tensor | None]:
     may_fuse = sdpa.computes(call) and not (needing_gradients(call) or in_transform())
-    if may_fuse and _is_dense(call) and (whole := sdpa.whole(call)) is not None:
+    is_plain = _is_dense(call) and max(call.q.shape[1], call.k.shape[1]) <= LONGEST  # or `locate` refuses it
+    if may_fuse and is_plain and (whole := sdpa.whole(call)) is not None:
         return whole, None
     sequences = locate(call)
     if call.batch > 0 and call.k_new is not None and call.k.shape[0] > 0 and capacity(call) > 0:
