@@ -89,6 +89,7 @@ def test_memory_stays_flat(server):
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(ask, numbers))
         server.settles(open=0, running=0)
+        time.sleep(2)  # an idle server hands back what it has freed
         return [server.metric(f"process_{name}") for name in ("resident_memory_bytes", "open_fds")]
 
     cancelled = server.metric("offroad_speech_requests_total", outcome="cancelled")

@@ -13,9 +13,7 @@ def choose_device(wanted: str | torch.device) -> torch.device:
         return torch.device(next((kind for kind in ACCELERATORS if count(kind)), "cpu"))
     kind, colon, index = str(wanted).partition(":")
     if kind not in ("cpu", *ACCELERATORS) or (colon and not index.isdecimal()):
-        raise InputError(
-            f"device must be auto, cpu or one of {', '.join(ACCELERATORS)}, not {str(wanted)!r}"
-        )
+        raise InputError(f"device must be auto, cpu or one of {', '.join(ACCELERATORS)}, not {str(wanted)!r}")
     if int(index or 0) >= count(kind):
         raise InputError(f"the device {wanted} is not available on this machine")
     return torch.device(wanted)

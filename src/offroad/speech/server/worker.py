@@ -3,7 +3,9 @@
 One thread, because each thread that calls torch gets a pool of its own, and the pools would fight for the cores.
 """
 
+import ctypes
 import logging
+import sys
 import threading
 import time
 from collections import deque
@@ -23,6 +25,13 @@ log = logging.getLogger("offroad.serve")
 
 # How long an idle engine waits for another request: a share of a step, and at most these seconds.
 _GATHER_SHARE, _MOST_GATHER_SECONDS = 0.03, 0.01
+_IDLE_SECONDS = 0.5
+
+
+def _return_free_memory() -> None:
+    """glibc would keep much of what the busiest moment used."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @dataclass(eq=False)
@@ -80,7 +89,8 @@ class Worker:
     def run(self) -> None:
         while True:
             self._wake.clear()
-            if not self._round():
+            if not self._round() and not self._wake.wait(_IDLE_SECONDS):
+                _return_free_memory()
                 self._wake.wait()
 
     def _gather(self) -> None:
