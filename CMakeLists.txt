@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18...3.31)
 project(offroad LANGUAGES NONE)
 
 option(OFFROAD_SANITIZE "Build with AddressSanitizer and UBSan, and add the 16-lane test kernels" OFF)
+set(OFFROAD_SKIP_ISAS "" CACHE STRING "Instruction sets to leave out, other than baseline, for a quicker test build")
 
 install(FILES src/offroad.pth DESTINATION .)
 
@@ -49,6 +50,9 @@ target_compile_options(_native PRIVATE -Wall -Wextra)
 
 # The kernels are compiled once for each instruction set, each in a namespace of its own.
 function(add_isa name)
+  if(name IN_LIST OFFROAD_SKIP_ISAS)
+    return()
+  endif()
   add_library(${name} OBJECT csrc/kernels.cpp
     csrc/attention/kernel.cpp csrc/conv1d/kernel.cpp csrc/delta_rule/kernel.cpp
     csrc/linear/kernel.cpp csrc/norm/kernel.cpp csrc/snake_conv/kernel.cpp csrc/ssm/kernel.cpp)

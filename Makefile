@@ -3,10 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 # Two test processes at a time. Idle OpenMP threads must sleep, or each would spin against the other.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
+# The tests start hundreds of programs, which without bytecode would each compile their imports again.
+PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 CSRC := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: setup demo test test-hosts test-gpu sanitize lint bench
+.PHONY: ahead setup demo test test-hosts test-gpu sanitize lint bench
 setup: $(VENV)/.offroad
 
 demo: setup
@@ -23,17 +24,24 @@ HOSTS := $(patsubst tests/hosts/requirements/%.txt,build/hosts/.%,$(wildcard tes
 test-hosts: setup $(addprefix build/upstream/.,flash conv fla triton) $(HOSTS)
 	$(PYTEST) tests/hosts $(ARGS)
 
+# What the later tests need, for CI to prepare in the earlier ones' idle time.
+ahead: $(HOSTS) build/sanitize/.built
+
 test-gpu: setup
 	$(BIN)/python -m pytest tests/gpu $(ARGS)
 
-# Python is not built with the sanitizers, so their run times are preloaded. It frees little at exit.
-sanitize: setup
-	cmake -S . -B build/sanitize -DCMAKE_BUILD_TYPE=Debug -DOFFROAD_SANITIZE=ON --log-level=WARNING \
+build/sanitize/.built: $(CSRC) | $(VENV)/.tools
+	cmake -S . -B $(@D) -DCMAKE_BUILD_TYPE=Debug -DOFFROAD_SANITIZE=ON --log-level=WARNING \
+		-DOFFROAD_SKIP_ISAS=$$(grep -qs avx512f /proc/cpuinfo || echo avx512) \
 		-DPython_EXECUTABLE=$(abspath $(BIN)/python) -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
-	cmake --build build/sanitize --parallel 2
+	+cmake --build $(@D) --parallel 2
+	touch $@
+
+# Python is not built with the sanitizers, so their run times are preloaded. It frees little at exit.
+sanitize: setup build/sanitize/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -m kernel --capture=sys -q \
-		--native-module=$$(ls build/sanitize/_native*.so) tests/ops tests/shims tests/test_golden.py
+		--native-module=$$(ls build/sanitize/_native*.so) tests/ops tests/shims tests/test_golden.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

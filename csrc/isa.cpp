@@ -29,9 +29,11 @@ std::vector<Isa> detect() {
 #ifdef OFFROAD_HAS_AVX2
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef OFFROAD_HAS_AVX512
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
       found.push_back({"avx512", &avx512::kernels});
+#endif
     found.push_back({"avx2", &avx2::kernels});
   }
 #endif

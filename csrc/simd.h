@@ -12,7 +12,11 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLL  // every copy would get its own checks, which doubles the time of the build
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace offroad::OFFROAD_ISA {
 

@@ -25,6 +25,7 @@ def _native():
     return importlib.import_module("offroad._native")  # a missing build fails the run; it does not skip
 
 
+@pytest.hookimpl(trylast=True)  # so that the back ends of one case are neighbours
 def pytest_generate_tests(metafunc):
     """`isa` runs a test on each instruction set of this CPU, and `backend` on those and on portable."""
     isas = [pytest.param(name, marks=pytest.mark.kernel) for name in _native().supported_isas()]

@@ -58,7 +58,20 @@ def install(folder, requirement, env=None):
 
 
 def test_a_wheel_from_a_git_url(repository, tmp_path):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, f"git+{repository.as_uri()}")
+    quicker = (
+        "--config-settings=cmake.define.OFFROAD_SKIP_ISAS=avx2;avx512;neon"  # `make setup` builds them all
+    )
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        quicker,
+        "-w",
+        tmp_path,
+        f"git+{repository.as_uri()}",
+    )
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()

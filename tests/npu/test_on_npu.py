@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import golden, npu
-from support.ops import assert_right, ints, parts, same
+from support.ops import ints, mismatch_on_sample, parts, same
 
 import offroad
 from offroad import ops
@@ -55,7 +55,7 @@ def test_matches_the_reference(name, chip, mode):
         tensors = [x for x in (*call, *op.empty_results(call)) if isinstance(x, torch.Tensor)]
         if all(x.dtype not in npu.refused_dtypes for x in tensors):
             with mode():
-                assert_right(name, call, "npu", npu.without_sync)
+                assert mismatch_on_sample(name, seed, "npu", npu.without_sync) is None
             ran += 1
     assert ran > 10
 

@@ -4,12 +4,12 @@ import random
 
 import pytest
 import torch
-from support.ops import assert_right, parts, same
+from support.ops import assert_right, mismatch_on_sample, parts, same
 
 from offroad import ops
 from offroad.ops import _extension
 from offroad.ops._checks import InputError
-from offroad.ops._selfcheck import copied, mismatch
+from offroad.ops._selfcheck import copied
 
 SEEDS = [range(first, first + 50) for first in range(0, 400, 50)]
 
@@ -17,8 +17,7 @@ SEEDS = [range(first, first + 50) for first in range(0, 400, 50)]
 @pytest.mark.parametrize("seeds", SEEDS, ids=lambda seeds: str(seeds.start))
 @pytest.mark.parametrize("name", ops._CHECKED)
 def test_matches_the_reference(name, seeds, backend):
-    op, cases, reference = parts(name)
-    faults = {seed: mismatch(op, op, reference.run, cases.sample(seed)) for seed in seeds}
+    faults = {seed: mismatch_on_sample(name, seed) for seed in seeds}
     assert {seed: fault for seed, fault in faults.items() if fault} == {}
 
 

@@ -156,7 +156,7 @@ def hift(base_channels=128):
     return voiced(find("flashcosyvoice.modules.hifigan.HiFTGenerator")(base_channels=base_channels))
 
 
-def causal_hift(module, base_channels=128):
+def causal_hift(module, base_channels=256):
     predictor = "stepaudio2.causal_vocoder.f0_predictor" if module == MINICPM else module
     return voiced(
         find(f"{module}.CausalHiFTGenerator")(

@@ -11,7 +11,11 @@ DTYPES = (torch.float32,)
 def sample(seed: int, dtype: torch.dtype | None = None) -> Call:
     draw = Draws(seed)
     draw.plain = True
-    channels, taps, dilation = draw.choice([32, 64, 96]), draw.choice([1, 3, 4, 7, 11]), draw.choice([1, 3, 5])
+    channels, taps, dilation = (
+        draw.choice([32, 64, 96]),
+        draw.choice([1, 3, 4, 7, 11]),
+        draw.choice([1, 3, 5]),
+    )
     shape = (draw.choice([1, 2]), draw.choice([1, 2, 9, 37, 130]), channels)
     return Call(
         draw.normal(*shape),
