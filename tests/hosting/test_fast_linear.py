@@ -132,3 +132,28 @@ def test_the_report_says_who_won_and_the_flag_turns_it_off(tmp_path):
     env = {"XDG_CACHE_HOME": tmp_path}
     assert hosted(PROGRAM, env=env).stdout.strip() in ("['applied'] 1", "['skipped'] 0")
     assert hosted(PROGRAM, "--no-fast-linear", env=env).stdout.strip() == "[] 0"
+
+
+@pytest.mark.parametrize("shape", [(200,), (4, 200), (2, 3, 200), (2, 800, 200)], ids=str)
+def test_a_frozen_layers_result_can_be_edited_in_place(layer, shape, calls):
+    with torch.no_grad():
+        hidden = layer(torch.randn(shape))
+    offset = nn.Parameter(torch.zeros(700))
+    hidden += offset
+    hidden.sum().backward()
+    assert calls() == ROUTED and offset.grad.eq(hidden.numel() // 700).all()
+
+
+def test_a_wrapper_of_the_function_is_called(layer, monkeypatch):
+    original, x = functional.linear, torch.randn(9, 200)
+    monkeypatch.setattr(functional, "linear", lambda *arguments: -original(*arguments))
+    assert torch.equal(layer(x), -original(x, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize("kept", [0, 1024])
+def test_a_freed_weight_gets_torchs_error(layer, kept):
+    flat = torch.zeros(64 + 700 * 200)
+    layer.weight.data = flat[64:].view(700, 200)
+    flat.untyped_storage().resize_(kept)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        layer(torch.randn(9, 200))

@@ -72,3 +72,19 @@ def test_every_edge_of_the_blocks(sizes, pairs, isa):
     torch.testing.assert_close(
         got.double(), x.double() @ weight.double().T + bias, atol=1e-5 * depth**0.5, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("rows", [1, 2, 9, 12])
+@pytest.mark.parametrize("depth", [33, 256, 700, 2304])
+def test_each_int4_group_keeps_its_own_scale(rows, depth, backend):
+    """Weights that int4 holds exactly, so that the product needs no knowledge of the layout."""
+    codes, groups = torch.randint(-7, 8, (50, depth)), -(-depth // 32)
+    codes[:, ::32] = -8
+    steps = torch.randint(1, 128, (50, groups)) * (torch.randint(2, (50, groups)) * 2 - 1)
+    steps[:, 0] = 127
+    weight, x = (
+        (codes * steps.repeat_interleave(32, 1)[:, :depth]).float(),
+        torch.randn(rows, depth).bfloat16(),
+    )
+    got, want = linear(x, quantize(weight, 4), dtype=torch.float32), x.double() @ weight.double().T
+    assert (got - want).norm() < 1e-4 * want.norm()

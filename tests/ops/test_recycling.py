@@ -53,3 +53,8 @@ def test_what_is_kept_is_bounded(monkeypatch):
     for megabytes in (5, 6, 7, 8, 9, 100, 101, 500):
         _recycling.empty(torch.empty(0), (megabytes << 20,), torch.uint8)
         assert len(_recycling._kept) <= 4 and sum(map(len, _recycling._kept)) <= 192 << 20
+
+
+def test_a_result_can_grow_though_an_earlier_one_went_to_numpy(result):
+    result().numpy()
+    assert result().resize_(2000, 1000).shape == (2000, 1000)

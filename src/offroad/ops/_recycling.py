@@ -28,7 +28,8 @@ def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     free = [
         i for i in range(len(storages)) if storages[i].nbytes() == size and _holders(storages, i) == _UNHELD
     ]
-    if free and not storages[free[-1]].is_shared():  # another process may hold shared memory
+    # Another process may hold shared memory, and `.numpy()` fixes a storage's size for good.
+    if free and not storages[free[-1]].is_shared() and storages[free[-1]].resizable():
         result = like.new_empty(0, dtype=dtype).set_(storages.pop(free[-1])).resize_(shape)
     else:
         result = like.new_empty(shape, dtype=dtype)

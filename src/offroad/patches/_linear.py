@@ -34,7 +34,6 @@ def by_the_op(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         or x.is_nested
         or not (x.layout is weight.layout is torch.strided)
         or x.dim() == 0
-        or weight.dim() != 2
         or _is_watched()
     ):
         return None
@@ -47,6 +46,8 @@ def by_the_op(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         return None
     if needing_gradients((x, weight, bias)) or in_transform():
         return None
+    if weight.untyped_storage().nbytes() < weight.storage_offset() * weight.itemsize + weight.nbytes:
+        return None  # it may have been freed, as sharding does
     rows = x.reshape(-1, depth)
     if not _is_faster(x.dtype, weight.dtype, bisect_left(_MOST_ROWS, rows.shape[0])):
         return None
@@ -55,12 +56,13 @@ def by_the_op(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         return None
     key = ("linear", "native", "cpu")
     _state.calls[key] = _state.calls.get(key, 0) + 1
-    return results[0].view(*x.shape[:-1], outputs)
+    # Not a view: autograd refuses some in-place edits of those.
+    return results[0].resize_(*x.shape[:-1], outputs)
 
 
 def _is_watched() -> bool:
-    """Whether a mode, such as a flop counter or a graph's recorder, expects to see torch's own operator."""
-    if torch._C._len_torch_dispatch_stack():
+    """Whether a mode or a wrapper, such as a flop counter or a graph's recorder, expects to see torch's own operator."""
+    if torch._C._len_torch_dispatch_stack() or functional.linear is not torch._C._nn.linear:
         return True
     modes = torch._C._len_torch_function_stack()
     return modes > 1 or (modes == 1 and type(torch._C._get_function_stack_at(0)) is not DeviceContext)

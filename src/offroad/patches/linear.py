@@ -38,6 +38,7 @@ def _forward(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
             and _state.fast_linear
             and not (torch.compiler.is_compiling() or torch._C._is_tracing())
             and type(weight) in (torch.nn.Parameter, Tensor)
+            and weight.ndim == 2
             and input.numel() * weight.shape[0] >= _LEAST_PRODUCTS
             and (output := _routing()(input, weight, bias)) is not None
         ):
