@@ -159,7 +159,7 @@ INLINE Vec fold_sum(Vec x) {
   else return fold_sum<Period * 2>(x + shuffle<Swap<Period>>(x, x));
 }
 
-// 2^x for x < 127, to a relative error of 2e-7. Exactly 1 at 0, and 0 from -127 down. Keeps NaN.
+// 2^x for x up to 128, to a relative error of 2e-7. Exactly 1 at 0, 0 from -127 down, infinite past 127.5. Keeps NaN.
 // Each step waits for the last, so several vectors go through it side by side.
 template <int N>
 INLINE void exp2_each(Vec (&x)[N]) {
@@ -200,9 +200,9 @@ INLINE Vec sigmoid(Vec x) {
 template <int N>
 INLINE void silu_each(Vec (&x)[N]) {
   Vec e[N];
-  UNROLL for (int i = 0; i < N; ++i) e[i] = abs(x[i]) * -kLog2e;
+  UNROLL for (int i = 0; i < N; ++i) e[i] = max(splat(-128 * kLn2), x[i]) * -kLog2e;
   exp2_each(e);
-  UNROLL for (int i = 0; i < N; ++i) x[i] = select(x[i] >= 0.0f, x[i], x[i] * e[i]) / (1.0f + e[i]);
+  UNROLL for (int i = 0; i < N; ++i) x[i] /= 1.0f + e[i];
 }
 
 // Both rows are padded with zeros to a whole vector.

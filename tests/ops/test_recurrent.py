@@ -108,3 +108,11 @@ def test_a_result_written_in_place_has_no_stale_gradient(backend):
     out, _ = conv1d(x, torch.randn(8, 4), out=x)
     with pytest.raises(RuntimeError, match="no gradient"):
         out.sum().backward()
+
+
+def test_silu_of_any_value(backend):
+    edges = [0, 1e-30, 1, 20, 87, 88.3, 88.8, 89.5, 200, 1e38, torch.inf, torch.nan]
+    x = torch.cat([torch.tensor(edges), torch.linspace(0, 100, 52)])
+    x = torch.cat([x, -x])[None]
+    got = conv1d(x, torch.tensor([0.0, 0, 0, 1]).repeat(128, 1), silu=True)[0]
+    assert_close(got, torch.nn.functional.silu(x.double()).float(), atol=1e-30, rtol=2e-5, equal_nan=True)
