@@ -83,7 +83,6 @@ def _to_4_bits(values: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     scales = steps.abs().amax(1, keepdim=True) / _LARGEST_MULTIPLIER
     multipliers = _divided(steps.abs(), scales).round().clamp(1, _LARGEST_MULTIPLIER) * steps.sign()
     codes = _divided(groups, (multipliers * scales)[..., None]).round_().clamp_(-8, 7)
-    below, above = codes.unflatten(2, (-1, 2)).unbind(3)
-    pairs = (above % 16 - 8) * 16 + (below + 8)  # as a signed byte
-    words = pairs.reshape(len(values), -1, GROUPS, GROUP // 8, 4).transpose(2, 3)
-    return words.flatten(1), scales[:, 0], multipliers
+    below, above = (codes.to(torch.int8) + 8).unflatten(2, (-1, 2)).unbind(3)
+    words = (above * 16 + below).contiguous().view(torch.int32).unflatten(1, (-1, GROUPS))
+    return words.mT.contiguous().flatten(1).view(torch.int8), scales[:, 0], multipliers
