@@ -80,7 +80,7 @@ def stand_in_for_files():
     torch.save(vocoders.hift(512).state_dict(), folder / name)
     if family == "minicpm":
         (folder / "config.yaml").write_text(CAUSAL)
-        torch.save(vocoders.causal_hift(vocoders.MINICPM).state_dict(), folder / "hift.pt")
+        torch.save(vocoders.causal_hift(vocoders.MINICPM, 128).state_dict(), folder / "hift.pt")
 
 
 def omni():
