@@ -237,4 +237,9 @@ INLINE void prefetch(const char* from, Index bytes) {
   asm volatile("");  // GCC drops calls to a function that only prefetches
 }
 
+// Intel's prefetcher stops at the end of a page. A few lines set it going in the next, best if asked for every 1 KB.
+INLINE void open_next_page(const char* line) {
+  prefetch(reinterpret_cast<const char*>((reinterpret_cast<uintptr_t>(line) | 4095) + 1), 6 * 64);
+}
+
 }  // namespace offroad::OFFROAD_ISA

@@ -26,7 +26,7 @@ struct Isa {
 
 std::vector<Isa> detect() {
   std::vector<Isa> found;
-#ifdef OFFROAD_HAS_AVX2
+#ifdef __x86_64__
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #ifdef OFFROAD_HAS_AVX512
@@ -34,7 +34,9 @@ std::vector<Isa> detect() {
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
       found.push_back({"avx512", &avx512::kernels});
 #endif
+#ifdef OFFROAD_HAS_AVX2
     found.push_back({"avx2", &avx2::kernels});
+#endif
   }
 #endif
 #ifdef OFFROAD_HAS_NEON

@@ -49,6 +49,15 @@ INLINE void write(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// For a vector with several uses. GCC would load it again for each, and loads, not products, would set the pace.
+template <class T>
+INLINE T held(T vector) {
+#ifdef OFFROAD_ISA_AVX512
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 INLINE Vec load(const float* from) { return read<Vec>(from); }
 INLINE void store(float* to, Vec value) { write(to, value); }
 INLINE Vec splat(float x) { return x - Vec{}; }  // subtracting zero folds away; adding does not

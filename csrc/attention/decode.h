@@ -38,21 +38,22 @@ static void score_block(const float* queries, Index width, Stream keys, Index co
   for (Index first = 0; first < count; first += kKeys) {
     const char* key[kKeys];
     UNROLL for (int j = 0; j < kKeys; ++j) key[j] = keys.rows[first + j] + keys.offset;
-    if (keys.ahead)
-      UNROLL for (int j = 0; j < kKeys; ++j) prefetch(keys.ahead[first + j], width * kSize<Format>);
 
     Vec sums[kSums] = {};
     Index d = 0;
     for (; d + 2 * kLanes <= width; d += 2 * kLanes) {
       UNROLL for (int j = 0; j < kKeys; ++j) {
+        if (keys.ahead) prefetch(keys.ahead[first + j] + d * kSize<Format>, 2 * kLanes * kSize<Format>);
         Vec a, b;
         load_pair<Format>(key[j] + d * kSize<Format>, a, b);
+        if constexpr (R > 1) a = held(a), b = held(b);
         UNROLL for (int r = 0; r < R; ++r) sums[j * R + r] += a * load(queries + r * width + d);
         UNROLL for (int r = 0; r < R; ++r) sums[j * R + r] += b * load(queries + r * width + d + kLanes);
       }
     }
     if (d < width) {
       UNROLL for (int j = 0; j < kKeys; ++j) {
+        if (keys.ahead) prefetch(keys.ahead[first + j] + d * kSize<Format>, 1);
         const Vec a = Format::load(key[j] + d * kSize<Format>);
         UNROLL for (int r = 0; r < R; ++r) sums[j * R + r] += a * load(queries + r * width + d);
       }

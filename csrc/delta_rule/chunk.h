@@ -12,6 +12,26 @@ constexpr int kChunk = 8, kTileRows = kRegisters / 4, kTileVectors = 2, kPanel =
 
 using Tile = Vec[kTileRows][kTileVectors];
 
+// Memory that is needed next. It is fetched a few lines at a time among the products, since a burst would stall them.
+struct Upcoming {
+  struct Run {
+    const char *begin, *end;
+  } runs[4 * kChunk + 2];  // the rows of a chunk's tokens, and two states
+  Index count = 0, done = 0, bytes = 0, pace = 0;
+
+  // First lines are fetched together, so that their pages are looked up side by side.
+  void add(const char* from, Index size) { runs[count++] = {from, from + size}, bytes += size, prefetch(from, 1); }
+
+  __attribute__((always_inline)) void fetch_some() {
+    for (Index left = pace; left > 0 && done < count;) {
+      Run& run = runs[done];
+      const Index size = lesser(left, run.end - run.begin);
+      prefetch(run.begin, size);
+      left -= round_up(size, 64), run.begin += size, done += run.begin == run.end;
+    }
+  }
+};
+
 // sum[n] += a[n * a_row + t * a_step] * b[t * b_step], over `steps` values of t.
 INLINE void accumulate(Tile& sum, const float* a, Index a_row, Index a_step, const float* b, Index b_step, Index steps) {
   _Pragma("GCC unroll 4") for (Index t = 0; t < steps; ++t, a += a_step, b += b_step) {
@@ -75,8 +95,9 @@ __attribute__((noinline)) static void read_panel(const float* rows, Index pitch,
 
 // `depth` is rounded up to whole tiles, for which the state and the keys are padded.
 __attribute__((noinline)) static void write_panel(const float* keys, Index pitch, Index depth, const float* written,
-                                                  float decay, float* panel, Index state_pitch) {
+                                                  float decay, float* panel, Index state_pitch, Upcoming& upcoming) {
   for (Index first = 0; first < depth; first += kTileRows, panel += kTileRows * state_pitch) {
+    upcoming.fetch_some();
     Tile sum;
     UNROLL for (int n = 0; n < kTileRows; ++n)
       UNROLL for (int i = 0; i < kTileVectors; ++i) sum[n][i] = load(panel + n * state_pitch + i * kLanes) * decay;
@@ -88,7 +109,7 @@ __attribute__((noinline)) static void write_panel(const float* keys, Index pitch
 
 // Advances the kPanel columns from `column`. The tokens' q and k rows are `pitch` floats apart.
 static void advance_panel(const Token* tokens, Index pitch, Index depth, const Coupling& c, float* state,
-                          Index state_pitch, Index column) {
+                          Index state_pitch, Index column, Upcoming& upcoming) {
   alignas(64) float keyed[kChunk * kPanel], queried[kChunk * kPanel];
   read_panel(tokens->k, pitch, depth, state + column, state_pitch, keyed);
   read_panel(tokens->q, pitch, depth, state + column, state_pitch, queried);
@@ -104,7 +125,7 @@ static void advance_panel(const Token* tokens, Index pitch, Index depth, const C
       store(keyed + i * kPanel + lane, u[i] * c.key_to_end[i]);
     }
   }
-  write_panel(tokens->k, pitch, depth, keyed, c.decay, state + column, state_pitch);
+  write_panel(tokens->k, pitch, depth, keyed, c.decay, state + column, state_pitch, upcoming);
 }
 
 }  // namespace offroad::OFFROAD_ISA

@@ -77,16 +77,32 @@ void step_staged(const Problem& p, const Buffers& b, const Unit& unit, Index t) 
   store_output(p, unit, t, token.v);
 }
 
-void advance_chunk(const Problem& p, const Buffers& b, const Unit& unit, Index first) {
+// The next chunk's tokens; after the last chunk, also the state that is stored and the one that is loaded next.
+void list_upcoming(const Problem& p, const Unit& unit, const Unit& next, Index first, Upcoming& upcoming) {
+  const Sequence& s = *unit.sequence;
+  for (Index t = first; t < lesser(first + kChunk, s.length); ++t) {
+    for (const Operand* x : {&p.q, &p.k}) upcoming.add(at(*x, s.outer, s.start + t, unit.head / p.group), p.dim_k * size_of(x->dtype));
+    for (const Operand* x : {&p.v, &p.out}) upcoming.add(values_of(*x, unit, t), length(unit.values) * size_of(x->dtype));
+  }
+  if (first + kChunk <= s.length || length(unit.values) < p.dim_v) return;
+  const auto add_state = [&](const States& all, Index slot, const Unit& owner) {
+    if (slot >= 0) upcoming.add(state_of(all, slot, owner).data, p.dim_k * p.dim_v * size_of(all.dtype));
+  };
+  add_state(p.target, s.target, unit);
+  if (next.sequence != unit.sequence || next.head != unit.head) add_state(p.source, next.sequence->source, next);
+}
+
+void advance_chunk(const Problem& p, const Buffers& b, const Unit& unit, const Unit& next, Index first) {
   Token tokens[kChunk];
   for (int i = 0; i < kChunk; ++i) load_token(p, unit, first + i, tokens[i] = b.token(i), true);
   Coupling coupling;
   couple(p, tokens, b.key_pitch, coupling);
   const Index panels = ceil_div(length(unit.values), kPanel);
-  for (Index panel = 0, fetched = 0; panel < panels; ++panel) {
-    for (; fetched * panels < (panel + 1) * kChunk; ++fetched) prefetch_token(p, unit, first + kChunk + fetched);
-    advance_panel(tokens, b.key_pitch, p.dim_k, coupling, b.state, b.value_pitch, panel * kPanel);
-  }
+  Upcoming upcoming;
+  list_upcoming(p, unit, next, first + kChunk, upcoming);
+  upcoming.pace = round_up(ceil_div(upcoming.bytes, panels * ceil_div(p.dim_k, kTileRows)), 64);
+  for (Index panel = 0; panel < panels; ++panel)
+    advance_panel(tokens, b.key_pitch, p.dim_k, coupling, b.state, b.value_pitch, panel * kPanel, upcoming);
   for (int i = 0; i < kChunk; ++i) store_output(p, unit, first + i, tokens[i].v);
 }
 
@@ -112,7 +128,7 @@ void advance(const Problem& p, const Unit& unit, const Unit& next, char* scratch
   };
   Index t = 0;
   if (!s.each_target && !p.g_key.data && !p.g_value.data)
-    for (; t + kChunk <= s.length; t += kChunk) advance_chunk(p, b, unit, t);
+    for (; t + kChunk <= s.length; t += kChunk) advance_chunk(p, b, unit, next, t);
   for (; t < s.length; ++t) {
     step_staged(p, b, unit, t);
     if (s.each_target) save(s.each_target[t]);

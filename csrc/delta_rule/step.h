@@ -54,6 +54,9 @@ static void step_value_rows(const Step s, const Token t) {
   constexpr int kRows = 4;  // that share each load of k and q
   const float overlap = dot(t.q, t.k, s.columns);
   for (Index first = 0; first < s.rows; first += kLanes) {
+    // Half of the next rows are fetched in each of the two passes.
+    const bool is_last = first + kLanes == s.rows;
+    const char* ahead = s.ahead && is_last ? s.ahead : s.from + (is_last ? first : first + kLanes) * s.from_row;
     Vec by_key[kLanes], by_query[kLanes];
     UNROLL for (int r = 0; r < kLanes; r += kRows) {
       const char* rows = s.from + (first + r) * s.from_row;
@@ -61,7 +64,8 @@ static void step_value_rows(const Step s, const Token t) {
       for (Index c = 0; c < s.columns; c += kLanes) {
         const Vec k = load(t.k + c), q = load(t.q + c);
         UNROLL for (int i = 0; i < kRows; ++i) {
-          const Vec old = Format::load(rows + i * s.from_row + c * kSize<Format>);
+          if (i % 2 == 0) __builtin_prefetch(ahead + (r + i) * s.from_row + c * kSize<Format>, 0, 3);
+          const Vec old = held(Format::load(rows + i * s.from_row + c * kSize<Format>));
           keyed[i] += k * old, queried[i] += q * old;
         }
       }
@@ -71,8 +75,6 @@ static void step_value_rows(const Step s, const Token t) {
     store(u, load(t.beta + first) * (load(t.v + first) - t.decay * sum_each(by_key)));
     store(t.v + first, t.decay * sum_each(by_query) + overlap * load(u));
 
-    const bool is_last = first + kLanes == s.rows;
-    const char* ahead = s.ahead && is_last ? s.ahead : s.from + (is_last ? first : first + kLanes) * s.from_row;
     for (int r = 0; r < kLanes; r += kRows) {
       const char* rows = s.from + (first + r) * s.from_row;
       char* to = s.to + (first + r) * s.to_row;
@@ -81,7 +83,7 @@ static void step_value_rows(const Step s, const Token t) {
       for (Index c = 0; c < s.columns; c += kLanes) {
         const Vec k = load(t.k + c);
         UNROLL for (int i = 0; i < kRows; ++i) {
-          __builtin_prefetch(ahead + (r + i) * s.from_row + c * kSize<Format>, 0, 3);
+          if (i % 2 == 1) __builtin_prefetch(ahead + (r + i) * s.from_row + c * kSize<Format>, 0, 3);
           const Vec old = Format::load(rows + i * s.from_row + c * kSize<Format>);
           Format::store(to + i * s.to_row + c * kSize<Format>, old * t.decay + written[i] * k);
         }

@@ -55,15 +55,6 @@ static void load_token(const Problem& p, const Unit& unit, Index t, Token& to, b
   }
 }
 
-static void prefetch_token(const Problem& p, const Unit& unit, Index t) {
-  if (t >= unit.sequence->length) return;
-  const Index outer = unit.sequence->outer, token = unit.sequence->start + t;
-  prefetch(at(p.q, outer, token, unit.head / p.group), p.dim_k * size_of(p.q.dtype));
-  prefetch(at(p.k, outer, token, unit.head / p.group), p.dim_k * size_of(p.k.dtype));
-  prefetch(values_of(p.v, unit, t), length(unit.values) * size_of(p.v.dtype));
-  prefetch(values_of(p.out, unit, t), length(unit.values) * size_of(p.out.dtype));
-}
-
 static void store_output(const Problem& p, const Unit& unit, Index t, const float* row) {
   store_row(p.out.dtype, values_of(p.out, unit, t), p.out.item, length(unit.values), row);
 }

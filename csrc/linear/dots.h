@@ -10,6 +10,7 @@ namespace {
 
 // A tile of sums stays in registers. A panel of weight rows shares each span of x while that is in L1.
 constexpr int kTileOutputs = 3, kTileRows = kRegisters == 32 ? 8 : 3, kPanelOutputs = 24, kStreamedRows = 2;
+constexpr Index kPanelBytes = 192 << 10, kStreamedAhead = 1792;
 
 template <class Math>
 constexpr int kRowsAtOnce = kIsNibbleMath<Math> ? 8 : kTileRows;
@@ -60,18 +61,6 @@ size_t staged_bytes(const Problem& p) {
 
 size_t scratch_bytes(const Problem&) { return 0; }
 
-// Returns the scale. NaN and infinity pass through it.
-float to_shorts(const float* items, Index count, float range, char* to) {
-  Vec largest{}, poison{};
-  for (Index i = 0; i < count; i += kLanes) largest = max(abs(load(items + i)), largest), poison += load(items + i) * 0.0f;
-  const float most = fold_max(largest)[0], fault = fold_sum(poison)[0], factor = most > 1e-30f && fault == 0 ? range / most : 0;
-  for (Index i = 0; i < count; i += kLanes) {
-    const Vec rounded = load(items + i) * factor + 12582912.0f;  // leaves the integer in the low bits
-    write(to + 2 * i, __builtin_convertvector((UVec)rounded, HalfBits));
-  }
-  return most / range + fault;
-}
-
 template <class Math>
 void stage_as(const Problem& p, Index row) {
   const Staging staging(p, Math{});
@@ -109,34 +98,47 @@ struct Tile {
   Index pitch;
 };
 
-// How a tile lies among the weights and among the totals, and how far ahead, in bytes, to fetch weights.
+// Weights to come, as a stream for each output of a tile. It moves `pace` bytes for each line that a tile reads.
+struct Upcoming {
+  const char* line;
+  Index gap, pace;
+
+  template <Index Bytes>
+  __attribute__((always_inline)) void fetch() {
+    UNROLL for (Index i = 0; i < Bytes; i += 64, line += pace * lesser(Bytes, 64) / 64)
+      UNROLL for (int n = 0; n < kTileOutputs; ++n) __builtin_prefetch(line + n * gap);
+  }
+};
+
+// How a tile lies among the weights and among the totals, and how many bytes ahead to fetch multipliers.
 struct Walk {
   Index output_gap, total_gap, row_gap, ahead;
+  Upcoming upcoming;
 };
 
 template <class Math, class Format, int Rows>
-INLINE void multiply_tile(const Tile& tile, const Walk& walk, Index count, Vec* totals) {
+INLINE void multiply_tile(const Tile& tile, Walk& walk, Index count, Vec* totals) {
   using Operand = typename Math::Operand;
   constexpr int kParts = 2 * kLanes / Math::kItems;
   constexpr Index kBlockBytes = kBlock * Format::kBits / 8;
   typename Math::Sum sums[kTileOutputs][Rows] = {};
+  Upcoming upcoming = walk.upcoming;
   for (Index block = 0; block < count / kBlock; ++block) {
     const char* x = tile.x + block * (kBlock / Math::kItems * sizeof(Operand));
-    UNROLL for (int n = 0; n < kTileOutputs; ++n)
-      UNROLL for (Index i = 0; i < kBlockBytes; i += 64)
-        __builtin_prefetch(tile.weights[n] + block * kBlockBytes + walk.ahead + i);
+    upcoming.fetch<kBlockBytes>();
     UNROLL for (Index k = 0; k < kBlock; k += 2 * kLanes) {
       Operand weights[kTileOutputs][kParts];
       UNROLL for (int n = 0; n < kTileOutputs; ++n)
         Format::unpack(tile.weights[n] + block * kBlockBytes, tile.multipliers[n] + block * kBlock / kBundle * kGroups * 2, k, weights[n]);
       UNROLL for (int part = 0; part < kParts; ++part) {
         UNROLL for (int m = 0; m < Rows; ++m) {
-          const Operand items = read<Operand>(x + m * tile.pitch + (k / Math::kItems + part) * sizeof(Operand));
+          const Operand items = held(read<Operand>(x + m * tile.pitch + (k / Math::kItems + part) * sizeof(Operand)));
           UNROLL for (int n = 0; n < kTileOutputs; ++n) sums[n][m] = Math::multiply_add(sums[n][m], weights[n][part], items);
         }
       }
     }
   }
+  walk.upcoming = upcoming;
   UNROLL for (int m = 0; m < Rows; ++m) {
     const float scale = Math::kScaled ? read<float>(tile.scales + m * tile.pitch) : 1;
     UNROLL for (int n = 0; n < kTileOutputs; ++n) {
@@ -148,16 +150,14 @@ INLINE void multiply_tile(const Tile& tile, const Walk& walk, Index count, Vec* 
 
 // The codes fill the registers, so these sums lie in memory, and one loop serves any number of rows.
 template <class Math>
-INLINE void multiply_bundles(const Tile& tile, const Walk& walk, Index rows, Index count, Vec* totals) {
+INLINE void multiply_bundles(const Tile& tile, Walk& walk, Index rows, Index count, Vec* totals) {
   constexpr int kTogether = kLanes == 16 ? kTileOutputs : 1;
   UVec sums[kRowsAtOnce<Math> * kTileOutputs];
   for (Index m = 0; m < rows; ++m)
     UNROLL for (int n = 0; n < kTileOutputs; ++n) sums[m * kTileOutputs + n] = UVec{};
   for (Index bundle = 0; bundle < count / kBundle; ++bundle) {
-    UNROLL for (int n = 0; n < kTileOutputs; ++n) {
-      UNROLL for (Index i = 0; i < kBundle / 2; i += 64) __builtin_prefetch(tile.weights[n] + bundle * kBundle / 2 + walk.ahead + i);
-      __builtin_prefetch(tile.multipliers[n] + bundle * kGroups * 2 + walk.ahead / 8);
-    }
+    walk.upcoming.fetch<kBundle / 2>();
+    UNROLL for (int n = 0; n < kTileOutputs; ++n) __builtin_prefetch(tile.multipliers[n] + bundle * kGroups * 2 + walk.ahead);
     UNROLL for (int n = 0; n < kTileOutputs; n += kTogether)
       Math::template add_bundle<kTogether, kTileOutputs>(tile.weights + n, tile.multipliers + n, bundle, tile.x, tile.pitch, rows, sums + n);
   }
@@ -169,12 +169,24 @@ INLINE void multiply_bundles(const Tile& tile, const Walk& walk, Index rows, Ind
 }
 
 // Tiles come in a few sizes, to keep the code small.
+constexpr int next_tile(Index rows) { return rows >= kTileRows ? kTileRows : int(lesser(rows, 4)); }
+
+// How many times each weight is read.
+template <class Math>
+Index count_passes(Index rows) {
+  if constexpr (kIsNibbleMath<Math>) return ceil_div(rows, kRowsAtOnce<Math>);
+  Index passes = 0;
+  for (; rows > 0; rows -= next_tile(rows)) ++passes;
+  return passes;
+}
+
 template <class Math, class Format>
-__attribute__((noinline)) void multiply_rows(Tile tile, const Walk& walk, Index rows, Index count, Vec* totals) {
+__attribute__((noinline)) void multiply_rows(Tile tile, Walk& walk, Index rows, Index count, Vec* totals) {
   while (rows > 0) {
-    const int taken = rows >= kTileRows ? kTileRows : kTileRows > 4 && rows >= 4 ? 4 : rows >= 2 ? 2 : 1;
+    const int taken = next_tile(rows);
     if (taken == kTileRows) multiply_tile<Math, Format, kTileRows>(tile, walk, count, totals);
     else if (taken == 4) multiply_tile<Math, Format, lesser(4, kTileRows)>(tile, walk, count, totals);
+    else if (taken == 3) multiply_tile<Math, Format, 3>(tile, walk, count, totals);
     else if (taken == 2) multiply_tile<Math, Format, 2>(tile, walk, count, totals);
     else multiply_tile<Math, Format, 1>(tile, walk, count, totals);
     rows -= taken, totals += taken * walk.row_gap, tile.x += taken * tile.pitch, tile.scales += taken * tile.pitch;
@@ -183,7 +195,7 @@ __attribute__((noinline)) void multiply_rows(Tile tile, const Walk& walk, Index 
 
 // Adds the items from k to the end of its span. A tile that overhangs the weights repeats their last row.
 template <class Math, class Format>
-INLINE void multiply_span(const Problem& p, const Staging& staging, Index first, Range rows, Index k, const Walk& walk, Vec* totals) {
+INLINE void multiply_span(const Problem& p, const Staging& staging, Index first, Range rows, Index k, Walk& walk, Vec* totals) {
   const Index end = lesser(k + Math::kSpan, Format::kBits == 4 ? staging.depth : p.depth), whole = (end - k) / kBlock * kBlock;
   const char* x = p.staged + rows.begin * staging.pitch;
   Tile tile{{}, {}, x + bytes_of<Math>(k), x + staging.scales + 4 * (k / Math::kSpan), staging.pitch};
@@ -227,14 +239,20 @@ void finish(const Problem& p, Range rows, Range outputs, const Vec* totals, Inde
 template <class Math, class Format>
 void multiply_in_streams(const Problem p, Range outputs) {
   const Staging staging(p, Math{});
-  const Walk walk{ceil_div(length(outputs), kTileOutputs), kLanes, kTileOutputs * kLanes, 1792};
+  const Index gap = ceil_div(length(outputs), kTileOutputs);
+  Walk walk{gap, kLanes, kTileOutputs * kLanes, kStreamedAhead / 8, {nullptr, gap * p.weight.row, 64}};
   for (Index first = 0; first < walk.output_gap; first += kLanes) {
     const Index count = lesser(kLanes, walk.output_gap - first);
     Vec totals[kStreamedRows * kTileOutputs * kLanes];
     for (Index i = 0; i < p.rows * walk.row_gap; ++i) totals[i] = Vec{};
-    for (Index i = 0; i < count; ++i)
-      for (Index k = 0; k < p.depth; k += Math::kSpan)
+    for (Index i = 0; i < count; ++i) {
+      walk.upcoming.line = p.weight.data + (outputs.begin + first + i) * p.weight.row + kStreamedAhead;
+      for (Index k = 0; k < p.depth; k += Math::kSpan) {
+        if (k * Format::kBits / 8 % 1024 == 0)
+          UNROLL for (int n = 0; n < kTileOutputs; ++n) open_next_page(walk.upcoming.line + n * walk.upcoming.gap);
         multiply_span<Math, Format>(p, staging, outputs.begin + first + i, {0, p.rows}, k, walk, totals + i);
+      }
+    }
     for (Index n = 0; n < kTileOutputs; ++n) {
       const Index begin = outputs.begin + n * walk.output_gap + first;
       finish(p, {0, p.rows}, {begin, lesser(begin + count, outputs.end)}, totals + n * kLanes, walk.row_gap);
@@ -247,11 +265,14 @@ void multiply_as(const Problem& p, Range outputs) {
   if (p.rows <= kStreamedRows) return multiply_in_streams<Math, Format>(p, outputs);
   const Staging staging(p, Math{});
   Vec totals[kRowsAtOnce<Math> * kPanelOutputs + kLanes] = {};
-  for (Index first = outputs.begin; first < outputs.end; first += kPanelOutputs) {
-    const Range panel{first, lesser(first + kPanelOutputs, outputs.end)};
+  // A panel is read in short pieces, so the next is fetched meanwhile in address order, which memory serves faster.
+  const Index tiles = clamp(kPanelBytes / (kTileOutputs * staging.depth * Format::kBits / 8), 2, kPanelOutputs / kTileOutputs);
+  const Index size = tiles * kTileOutputs, pace = ceil_div(64, count_passes<Math>(p.rows));
+  for (Index first = outputs.begin; first < outputs.end; first += size) {
+    const Range panel{first, lesser(first + size, outputs.end)};
+    Walk walk{1, 1, kPanelOutputs, size * p.multipliers.row, {p.weight.data + panel.end * p.weight.row, tiles * p.weight.row, pace}};
     for (Index row = 0; row < p.rows; row += kRowsAtOnce<Math>) {
       const Range rows{row, lesser(row + kRowsAtOnce<Math>, p.rows)};
-      const Walk walk{1, 1, kPanelOutputs, row > 0 ? 0 : 2 * kTileOutputs * p.weight.row};
       for (Index i = 0; i < length(rows) * kPanelOutputs; ++i) totals[i] = Vec{};
       for (Index k = 0; k < p.depth; k += Math::kSpan)
         for (Index n = panel.begin; n < panel.end; n += kTileOutputs)

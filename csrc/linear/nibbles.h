@@ -100,7 +100,7 @@ struct NibbleMath {
         Halves sum[N];
         UNROLL for (int n = 0; n < N; ++n) sum[n] = staged.bias;
         UNROLL for (int i = 0; i < 2 * kWords; ++i) {
-          const UVec high = staged.items[i / 2][i % 2].high, low = staged.items[i / 2][i % 2].low;
+          const UVec high = held(staged.items[i / 2][i % 2].high), low = held(staged.items[i / 2][i % 2].low);
           UNROLL for (int n = 0; n < N; ++n) {
             const UVec some = codes[n][i / 2][i % 2];
             sum[n] = {add_products(sum[n].high, some, high), add_products(sum[n].low, some, low)};

@@ -1,7 +1,8 @@
 // Many rows of x. Vectors run across the rows, and each weight is broadcast, so that the weights need no
 // transpose: a strip of their rows is unpacked into L1, and meets every panel of x that is in L2.
 //
-// A step is four bytes of a row: a float, or a pair of bf16. Panels and totals are laid out [column][row].
+// A step is four bytes of a row: a float, or a pair of bf16 or of 16-bit integers. Panels and totals are laid out
+// [column][row].
 #pragma once
 
 #include "linear/staging.h"
@@ -12,9 +13,21 @@ constexpr int kVectors = 2, kRows = kVectors * kLanes, kStrip = kRegisters == 32
 constexpr Index kOutputs = 192, kOutputStep = 48;  // whole strips, and whole vectors
 constexpr Index kBlockRows = kLanes == 16 ? 256 : 128, kSteps = 256, kStripPitch = kSteps + 16;
 
-static Index count_steps(const Problem& p) { return padded_depth(p) / (uses_pairs(p) ? 2 : 1); }
+// Only VNNI makes integers faster than floats here. A lane sums 2 * kSteps products of up to 128 * 32767, which just fit.
+static bool uses_shorts([[maybe_unused]] const Problem& p) {
+#ifdef OFFROAD_ISA_AVX512
+  return p.format == Weights::int8 && p.x.dtype != DType::f32 && __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
 
-static size_t staged_bytes(const Problem& p) { return round_up(p.rows, kRows) * count_steps(p) * sizeof(float); }
+static Index count_steps(const Problem& p) { return padded_depth(p) / (uses_pairs(p) || uses_shorts(p) ? 2 : 1); }
+
+// A staged panel is its steps, then the scale of each kSteps of them.
+static Index count_columns(const Problem& p) { return count_steps(p) + ceil_div(count_steps(p), kSteps); }
+
+static size_t staged_bytes(const Problem& p) { return round_up(p.rows, kRows) * count_columns(p) * sizeof(float); }
 
 static size_t scratch_bytes(const Problem& p) {
   return ((kOutputs + kLanes) * lesser(round_up(p.rows, kRows), kBlockRows) + kStrip * kStripPitch) * sizeof(float);
@@ -22,48 +35,47 @@ static size_t scratch_bytes(const Problem& p) {
 
 // Stages one vector's worth of rows.
 static void stage(const Problem& p, Index group) {
-  const Index first = group * kLanes, steps = count_steps(p), items = uses_pairs(p) ? 2 : 1;
-  float* panel = reinterpret_cast<float*>(p.staged) + first / kRows * kRows * steps + first % kRows;
+  const Index first = group * kLanes, steps = count_steps(p);
+  float* panel = reinterpret_cast<float*>(p.staged) + first / kRows * kRows * count_columns(p) + first % kRows;
   for (Index step = 0; step < steps; step += kSteps) {
-    alignas(64) float rows[kLanes][kStripPitch], span[2 * kSteps];
+    alignas(64) float rows[kLanes][kStripPitch], span[2 * kSteps], scales[kLanes] = {};
     const Index count = lesser(kSteps, steps - step);
     for (Index i = 0; i < kLanes; ++i) {
       if (first + i >= p.rows) {
         fill_zero(rows[i], count);
       } else if (uses_pairs(p)) {
-        read_items(p, first + i, step * items, count * items, span);
-        store_row<BF16>(reinterpret_cast<char*>(rows[i]), 2, count * items, span, 1);
+        read_items(p, first + i, 2 * step, 2 * count, span);
+        store_row<BF16>(reinterpret_cast<char*>(rows[i]), 2, 2 * count, span, 1);
+      } else if (uses_shorts(p)) {
+        read_items(p, first + i, 2 * step, 2 * count, span);
+        scales[i] = to_shorts(span, 2 * count, 32767, reinterpret_cast<char*>(rows[i]));
       } else {
         read_items(p, first + i, step, count, rows[i]);
         order_as_unpacked(p, rows[i], count);
       }
     }
     for (Index i = 0; i < count; i += kLanes) transpose(rows[0] + i, kStripPitch, panel + (step + i) * kRows, kRows);
+    store(panel + (steps + step / kSteps) * kRows, load(scales));
   }
 }
 
-// The next strip's weights, fetched a line at a time while this one is multiplied.
-struct Upcoming {
-  const char* line;
-  Index left, lines, row_gap, rows;
+// The next strip's weights, fetched down its rows while this one is multiplied. Each sweep is `pace` bytes further along.
+constexpr int kFetchedRows = 3, kUnrolledSteps = 4, kSweepSteps = kStrip / kFetchedRows * kUnrolledSteps;
 
-  void fetch() {
-    if (rows == 0) return;
-    __builtin_prefetch(line, 0, 2);
-    line += 64;
-    if (--left == 0) left = lines, line += row_gap, --rows;
-  }
+struct Upcoming {
+  const char* column;
+  Index row_gap, pace;
 };
 
 template <class Math, int V>
-__attribute__((noinline)) static void multiply_strip(const float* strip, const float* panel, Index steps, bool is_first,
-                                                     float* totals, Upcoming& shared) {
+__attribute__((noinline)) static void multiply_strip(const float* strip, const float* panel, const float* scales,
+                                                     Index steps, bool is_first, float* totals, Upcoming& upcoming) {
   using Operand = typename Math::Operand;
-  Upcoming upcoming = shared;
-  Vec sums[kStrip][V] = {};
-  for (const float* end = strip + steps; strip < end; strip += 4, panel += 4 * kRows) {
-    UNROLL for (int step = 0; step < 4; ++step) {
-      if (step < 3) upcoming.fetch();
+  typename Math::Sum sums[kStrip][V] = {};
+  const char *column = upcoming.column, *line = column;
+  for (Index done = kUnrolledSteps; done <= steps; done += kUnrolledSteps, strip += kUnrolledSteps, panel += kUnrolledSteps * kRows) {
+    UNROLL for (int step = 0; step < kUnrolledSteps; ++step) {
+      if (step < kFetchedRows) __builtin_prefetch(line, 0, 2), line += upcoming.row_gap;
       Operand x[V];
       UNROLL for (int i = 0; i < V; ++i) x[i] = read<Operand>(panel + step * kRows + i * kLanes);
       UNROLL for (int n = 0; n < kStrip; ++n) {
@@ -71,12 +83,15 @@ __attribute__((noinline)) static void multiply_strip(const float* strip, const f
         UNROLL for (int i = 0; i < V; ++i) sums[n][i] = Math::multiply_add(sums[n][i], weight, x[i]);
       }
     }
+    if (done % kSweepSteps == 0) line = column += upcoming.pace;
   }
-  shared = upcoming;
+  upcoming.column = column;
   UNROLL for (int n = 0; n < kStrip; ++n) {
     UNROLL for (int i = 0; i < V; ++i) {
       float* total = totals + n * kRows + i * kLanes;
-      store(total, is_first ? sums[n][i] : sums[n][i] + load(total));
+      Vec sum = __builtin_convertvector(held(sums[n][i]), Vec);  // unheld, GCC spills the sums in the loop
+      if constexpr (Math::kScaled) sum *= load(scales + i * kLanes);
+      store(total, is_first ? sum : sum + load(total));
     }
   }
 }
@@ -131,7 +146,7 @@ static void finish(const Problem& p, Range rows, Range outputs, const float* tot
 template <class Math, class Format>
 static void multiply_block(const Problem& p, Range rows, Range outputs, float* strip, float* totals) {
   constexpr Index kItems = Math::kItems / kLanes, kPanelTotals = (kOutputs + kLanes) * kRows;
-  const Index steps = count_steps(p);
+  const Index steps = count_steps(p), columns = count_columns(p);
   for (Index step = 0; step < steps; step += kSteps) {
     const Index count = lesser(kSteps, steps - step);
     for (Index first = outputs.begin; first < outputs.end; first += kStrip) {
@@ -139,15 +154,16 @@ static void multiply_block(const Problem& p, Range rows, Range outputs, float* s
 
       Index next = first + kStrip, next_step = step;
       if (next >= outputs.end) next = step + kSteps < steps ? outputs.begin : outputs.end, next_step = step + kSteps < steps ? step + kSteps : 0;
-      const Index lines = ceil_div(lesser(kSteps, steps - next_step) * kItems * Format::kBits / 8, 64);
-      Upcoming upcoming{p.weight.data + lesser(next, p.outputs - 1) * p.weight.row + next_step * kItems * Format::kBits / 8,
-                        lines, lines, p.weight.row - 64 * lines, lesser(kStrip, p.outputs - next)};
+      const Index bytes = lesser(kSteps, steps - next_step) * kItems * Format::kBits / 8;
+      Upcoming upcoming{p.weight.data + lesser(next, p.outputs - 1) * p.weight.row + next_step * kItems * Format::kBits / 8, p.weight.row,
+                        lesser(64, ceil_div(bytes, count / kSweepSteps * ceil_div(length(rows), kRows)))};
 
       for (Index row = rows.begin; row < rows.end; row += kRows) {
-        const float* panel = reinterpret_cast<const float*>(p.staged) + row * steps + step * kRows;
+        const float* staged = reinterpret_cast<const float*>(p.staged) + row * columns;
+        const float *panel = staged + step * kRows, *scales = staged + (steps + step / kSteps) * kRows;
         float* sums = totals + (row - rows.begin) / kRows * kPanelTotals + (first - outputs.begin) * kRows;
-        if (rows.end - row > kLanes) multiply_strip<Math, 2>(strip, panel, count, step == 0, sums, upcoming);
-        else multiply_strip<Math, 1>(strip, panel, count, step == 0, sums, upcoming);
+        if (rows.end - row > kLanes) multiply_strip<Math, 2>(strip, panel, scales, count, step == 0, sums, upcoming);
+        else multiply_strip<Math, 1>(strip, panel, scales, count, step == 0, sums, upcoming);
       }
     }
   }
@@ -161,6 +177,8 @@ static void multiply(const Problem& p, Range rows, Range outputs, char* scratch)
     const Range block{first, lesser(first + kOutputs, outputs.end)};
     if (uses_pairs(p)) {
       if constexpr (kHasPairMath) multiply_block<PairMath, PairWeights>(p, rows, block, strip, totals);
+    } else if (uses_shorts(p)) {
+      if constexpr (kHasShortMath && kLanes == 16) multiply_block<ShortMath<true>, Int8Weights>(p, rows, block, strip, totals);
     } else {
       with_weights(p.format, [&](auto format) { multiply_block<FloatMath, decltype(format)>(p, rows, block, strip, totals); });
     }

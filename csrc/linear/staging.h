@@ -22,6 +22,18 @@ static void read_items(const Problem& p, Index row, Index first, Index count, fl
   for (Index i = 0; i < real; i += kLanes) store(items + i, load(items + i) * load(z + i) * sigmoid(load(z + i)));
 }
 
+// Returns the scale. NaN and infinity pass through it.
+static inline float to_shorts(const float* items, Index count, float range, char* to) {
+  Vec largest{}, poison{};
+  for (Index i = 0; i < count; i += kLanes) largest = max(abs(load(items + i)), largest), poison += load(items + i) * 0.0f;
+  const float most = fold_max(largest)[0], fault = fold_sum(poison)[0], factor = most > 1e-30f && fault == 0 ? range / most : 0;
+  for (Index i = 0; i < count; i += kLanes) {
+    const Vec rounded = load(items + i) * factor + 12582912.0f;  // leaves the integer in the low bits
+    write(to + 2 * i, __builtin_convertvector((UVec)rounded, HalfBits));
+  }
+  return most / range + fault;
+}
+
 static inline void order_as_unpacked(const Problem& p, float* items, Index count) {
   if (p.format == Weights::bf16 || p.format == Weights::int8) reorder_pairs<Alternate>(items, count);
   for (float* bundle = items; p.format == Weights::int4 && bundle < items + count; bundle += kBundle) {

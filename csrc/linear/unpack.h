@@ -79,6 +79,7 @@ struct ShortMath {
   using Sum = IVec;
   static constexpr Index kItems = 2 * kLanes, kSpan = 64 * kLanes;
   static constexpr bool kScaled = true;
+  INLINE Operand broadcast(const float* step) { return (Shorts)(UVec{} + read<uint32_t>(step)); }
   INLINE Sum multiply_add(Sum sum, [[maybe_unused]] Operand a, [[maybe_unused]] Operand b) {
 #if defined(OFFROAD_ISA_AVX512)
     if constexpr (Vnni) asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

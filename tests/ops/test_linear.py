@@ -33,11 +33,12 @@ def test_a_row_has_the_same_bits_in_any_batch(bits, dtype, isa):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_extreme_activations(bits, backend):
+@pytest.mark.parametrize("rows", [4, 40])
+def test_extreme_activations(rows, bits, backend):
     """The largest sums must not overflow, an outlier must not swamp the rest, and NaN must show."""
-    x, weight = torch.ones(4, 4096).bfloat16(), quantize(-torch.ones(2, 4096), bits)
+    x, weight = torch.ones(rows, 4096).bfloat16(), quantize(-torch.ones(2, 4096), bits)
     x[1, 5], x[2, 9], x[3] = 1024, torch.nan, 0
-    want = -x.float().sum(1, keepdim=True).expand(4, 2)
+    want = -x.float().sum(1, keepdim=True).expand(rows, 2)
     assert_close(linear(x, weight, dtype=torch.float32), want, rtol=1e-3, atol=0, equal_nan=True)
 
 
@@ -72,6 +73,18 @@ def test_every_edge_of_the_blocks(sizes, pairs, isa):
     torch.testing.assert_close(
         got.double(), x.double() @ weight.double().T + bias, atol=1e-5 * depth**0.5, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("sizes", [(7, 50, 9000), (33, 401, 70), (300, 200, 1100), (600, 13, 4200)], ids=str)
+def test_each_row_and_span_keeps_its_own_scale_with_int8(sizes, isa):
+    rows, outputs, depth = sizes
+    weight = torch.randint(-127, 128, (outputs, depth)).float()
+    weight[:, 0] = 127  # so that int8 holds it exactly
+    x = (
+        torch.randn(rows, depth) * torch.logspace(-3, 3, rows)[:, None] * torch.logspace(0, 2, depth)
+    ).bfloat16()
+    got, want = linear(x, quantize(weight, 8), dtype=torch.float32), x.double() @ weight.double().T
+    assert ((got - want).norm(dim=1) < 3e-4 * want.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("rows", [1, 2, 9, 12])
