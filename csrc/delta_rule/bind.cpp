@@ -136,7 +136,7 @@ void run(const Problem& p, const std::vector<Sequence>& sequences, int allowed) 
   Index tokens = 0, longest = 0;
   for (const Sequence& s : sequences) tokens += greater(s.length, 1), longest = greater(longest, s.length);
   const double state_items = double(p.heads) * p.dim_k * p.dim_v;
-  const int threads = threads_for(4 * tokens * state_items, allowed);
+  const int threads = threads_for(4 * (tokens + sequences.size()) * state_items, allowed);  // moving a state costs a token
 
   // Heads are shared only when the longest sequence would leave threads idle.
   const Index wanted = longest < 16 ? 1 : ceil_div(threads * longest, tokens * p.heads);
