@@ -30,9 +30,10 @@ ahead: $(HOSTS) build/sanitize/.built
 test-gpu: setup
 	$(BIN)/python -m pytest tests/gpu $(ARGS)
 
+# Of the two x86 vector sets, only the widest that this CPU has.
 build/sanitize/.built: $(CSRC) | $(VENV)/.tools
 	cmake -S . -B $(@D) -DCMAKE_BUILD_TYPE=Debug -DOFFROAD_SANITIZE=ON --log-level=WARNING \
-		-DOFFROAD_SKIP_ISAS=$$(grep -qs avx512f /proc/cpuinfo || echo avx512) \
+		-DOFFROAD_SKIP_ISAS=$$(grep -qs avx512f /proc/cpuinfo && echo avx2 || echo avx512) \
 		-DPython_EXECUTABLE=$(abspath $(BIN)/python) -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 	+cmake --build $(@D) --parallel 2
 	touch $@
@@ -40,7 +41,7 @@ build/sanitize/.built: $(CSRC) | $(VENV)/.tools
 # Python is not built with the sanitizers, so their run times are preloaded. It frees little at exit.
 sanitize: setup build/sanitize/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) -m kernel --capture=sys -q \
+		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=4 $(PYTEST) -m kernel --capture=sys -q \
 		--native-module=$$(ls build/sanitize/_native*.so) tests/ops tests/shims tests/test_golden.py $(ARGS)
 
 lint: setup
@@ -55,7 +56,7 @@ bench: setup $(addprefix build/upstream/.,vllm ggml plot) $(TOKEN2WAV)
 
 $(VENV)/.tools: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(PIP) -r requirements-dev.txt
+	$(PIP) --no-compile -r requirements-dev.txt
 	touch $@
 
 $(VENV)/.offroad: $(VENV)/.tools pyproject.toml src/offroad.pth $(CSRC)
@@ -116,6 +117,6 @@ SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 build/vllm-env/.ready: tests/hosting/vllm-requirements.txt | setup
 	$(BIN)/python -m venv --clear $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > $$($(@D)/bin/python $(SITE))/borrowed.pth
-	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts -r $<
-	$(@D)/bin/python -m pip install --quiet --no-deps xgrammar==0.2.8 compressed-tensors==0.17.0
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --no-compile -r $<
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile xgrammar==0.2.8 compressed-tensors==0.17.0
 	touch $@
