@@ -31,6 +31,7 @@ def expected(flow):
 @pytest.mark.parametrize("onednn", [True, False])
 def test_gives_upstreams_mel(flow, expected, backend, onednn, calls, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    monkeypatch.setattr("offroad.patches.token2wav.eager._mkl_is_at_home", lambda: False)
     assert_close((offline(flow, *utterance()), list(stream(flow, *utterance()))), expected)
     assert calls() == ({("attention", "native"): 2 * 3 * 5} if backend == "native" else {})
 

@@ -18,11 +18,15 @@ from offroad.ops._modes import in_transform, needing_gradients, plain_torch
 from offroad.ops.linear import _op
 from offroad.ops.linear.call import Call
 
-# Kinds of call, by the most rows in each: a name, and the rows that it is timed with.
+# Kinds of call, by the most rows in each: a name, and the rows and outputs that it is timed with.
 _MOST_ROWS = (2, 11, 64)
-_KINDS = (("1 or 2 rows", 1), ("3 to 11 rows", 8), ("12 to 64 rows", 32), ("over 64 rows", 192))
-_TIMED_SHAPE, _ROUNDS, _MOST_SECONDS = (3072, 1024), 8, 0.5
-_TIE = 1.05  # torch must win by more than noise, since a verdict is kept
+_KINDS = (
+    ("1 or 2 rows", 1, 3072),
+    ("3 to 11 rows", 8, 3072),
+    ("12 to 64 rows", 32, 3072),
+    ("over 64 rows", 512, 1024),
+)
+_TIMED_DEPTH, _ROUNDS, _MOST_SECONDS = 1024, 8, 0.5
 _LEAST_SIZE = 64  # of either axis of a weight: the kernels work in blocks of that many
 
 
@@ -73,7 +77,7 @@ def _is_faster(dtype: torch.dtype, weight_dtype: torch.dtype, kind: int) -> bool
     """Timed once on each machine, so that a program rounds alike from one run to the next."""
     if weight_dtype not in FLOATS:
         return False
-    name, rows = _KINDS[kind]
+    name, *sizes = _KINDS[kind]
     dtypes = " by ".join(dict.fromkeys(str(each).removeprefix("torch.") for each in (dtype, weight_dtype)))
     key = {
         "package": "linear",
@@ -87,17 +91,19 @@ def _is_faster(dtype: torch.dtype, weight_dtype: torch.dtype, kind: int) -> bool
         ],
         "files": identity.installation("offroad"),
     }
-    fault = store.read_or_find(key, lambda: ({name: _why_slower(dtype, weight_dtype, rows)}, True)).get(name)
+    fault = store.read_or_find(key, lambda: ({name: _why_slower(dtype, weight_dtype, *sizes)}, True)).get(
+        name
+    )
     ledger.record(
         f"linear ({dtypes}, {name})", "skipped" if fault else "applied", fault or "offroad is faster here"
     )
     return fault is None
 
 
-def _why_slower(dtype: torch.dtype, weight_dtype: torch.dtype, rows: int) -> str | None:
+def _why_slower(dtype: torch.dtype, weight_dtype: torch.dtype, rows: int, outputs: int) -> str | None:
     with plain_torch("cpu"):
-        x = torch.full((rows, _TIMED_SHAPE[1]), 0.5, dtype=dtype, device="cpu")
-        weight = torch.full(_TIMED_SHAPE, 0.5, dtype=weight_dtype, device="cpu")
+        x = torch.full((rows, _TIMED_DEPTH), 0.5, dtype=dtype, device="cpu")
+        weight = torch.full((outputs, _TIMED_DEPTH), 0.5, dtype=weight_dtype, device="cpu")
         rounded = weight.to(dtype)
         contenders = (lambda: _op.run_native(Call(x, weight)), lambda: functional.linear(x, rounded))
         best, deadline = [float("inf")] * 2, time.perf_counter() + _MOST_SECONDS
@@ -108,4 +114,9 @@ def _why_slower(dtype: torch.dtype, weight_dtype: torch.dtype, rows: int) -> str
                 start = time.perf_counter()
                 contender()
                 best[i] = min(best[i], time.perf_counter() - start)
-    return None if best[0] <= best[1] * _TIE else "torch is faster here"
+    return None if _wins(dtype, *best) else "torch is as fast or faster here"
+
+
+def _wins(dtype: torch.dtype, ours: float, theirs: float) -> bool:
+    """A verdict is kept, so noise must not decide it. In fp32 a near tie is a loss on smaller layers."""
+    return ours <= theirs * (0.85 if dtype is torch.float32 else 1.05)

@@ -21,7 +21,7 @@ Layout = list[eager.Kind | None]
 
 def _linear(layer: Any, x: Tensor, gelu: str | None = None) -> Tensor:
     weight = layer.weight.flatten(1)
-    if eager.has_onednn():  # twice as fast as F.linear's MKL on AMD
+    if eager.prefers_onednn():
         activation = "gelu" if gelu else "none"
         return torch.ops.mkldnn._linear_pointwise(x, weight, layer.bias, activation, [], gelu or "")
     y = F.linear(x, weight, layer.bias)

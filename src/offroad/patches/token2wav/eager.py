@@ -1,5 +1,6 @@
 """Says when a rewritten forward may stand in for a module's own."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from offroad.hooks.probe import identity
 from offroad.ops._modes import in_transform
 
 Kind = tuple[Any, ...]
@@ -47,5 +49,13 @@ def kind(module: nn.Module) -> Kind | None:
     return cls, cls.forward, getattr(cls, "forward_chunk", None)  # type: ignore[attr-defined]
 
 
-def has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+@cache
+def _mkl_is_at_home() -> bool:
+    return bool(torch.backends.mkl.is_available()) and "Intel" in identity.cpu_name()
+
+
+def prefers_onednn() -> bool:
+    """Over the MKL behind `F.linear`, which is half as fast on AMD's CPUs and a little faster on Intel's."""
+    return (
+        torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and not _mkl_is_at_home()
+    )
