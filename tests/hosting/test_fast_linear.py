@@ -45,9 +45,10 @@ def test_autocast_chooses_the_dtype(layer, calls):
     torch.testing.assert_close(got, want, atol=2e-2, rtol=2e-2)
 
 
-def test_a_near_tie_stays_with_torch_only_in_fp32():
-    assert _linear._wins(torch.float32, 0.7, 1) and not _linear._wins(torch.float32, 0.95, 1)
-    assert _linear._wins(torch.bfloat16, 0.95, 1) and not _linear._wins(torch.bfloat16, 1.2, 1)
+def test_a_near_tie_stays_with_torch_only_for_many_fp32_rows():
+    assert _linear._wins(torch.float32, 512, 0.7, 1) and not _linear._wins(torch.float32, 512, 0.95, 1)
+    assert _linear._wins(torch.float32, 1, 0.95, 1)
+    assert _linear._wins(torch.bfloat16, 512, 0.95, 1) and not _linear._wins(torch.bfloat16, 512, 1.2, 1)
 
 
 def test_a_changed_weight_is_seen(layer):

@@ -114,9 +114,9 @@ def _why_slower(dtype: torch.dtype, weight_dtype: torch.dtype, rows: int, output
                 start = time.perf_counter()
                 contender()
                 best[i] = min(best[i], time.perf_counter() - start)
-    return None if _wins(dtype, *best) else "torch is as fast or faster here"
+    return None if _wins(dtype, rows, *best) else "torch is as fast or faster here"
 
 
-def _wins(dtype: torch.dtype, ours: float, theirs: float) -> bool:
-    """A verdict is kept, so noise must not decide it. In fp32 a near tie is a loss on smaller layers."""
-    return ours <= theirs * (0.85 if dtype is torch.float32 else 1.05)
+def _wins(dtype: torch.dtype, rows: int, ours: float, theirs: float) -> bool:
+    """A verdict is kept, so noise must not decide it. For many fp32 rows, a near tie is a loss on smaller layers."""
+    return ours <= theirs * (0.85 if dtype is torch.float32 and rows > _MOST_ROWS[-1] else 1.05)
