@@ -15,14 +15,12 @@ VLLM_FLA_KERNELS = {
     "layernorm_guard": ("LayerNormFn", "layernorm_fn", "rmsnorm_fn"),
     "kda": ("rms_norm_gated",),
 }
-VLLM_ASCEND_310P = "vllm_ascend._310p.ops.causal_conv1d"
-VLLM_ASCEND_NORMS = ("vllm_ascend.ops.layernorm", "vllm_ascend.ops.triton.fla.layernorm_guard")
-VLLM_ASCEND_PATCH = "vllm_ascend.patch.worker.patch_triton"
 _VLLM = (
     *("vllm.triton_utils", "vllm.ray.ray_env", VLLM_CONV),
     *(f"{package}.{module}" for package in VLLM_FLA for module in VLLM_FLA_KERNELS),
-    *(VLLM_ASCEND_310P, *VLLM_ASCEND_NORMS, VLLM_ASCEND_PATCH),
+    "vllm_ascend.ops.layernorm",
 )
+_VLLM_ASCEND = tuple(f"vllm_ascend.patch.worker.patch_{model}" for model in ("qwen3_next", "qwen3_5"))
 
 _FISH = "sglang_omni.models.fishaudio_s2_pro"
 _SGLANG_OMNI = (
@@ -107,6 +105,7 @@ REPLACING_NAMES = {
         "diffusers.modular_pipelines.components_manager",
     ),
     "offroad.patches.vllm": _VLLM,
+    "offroad.patches.vllm_ascend": _VLLM_ASCEND,
     "offroad.patches.sglang_omni": _SGLANG_OMNI,
     "offroad.patches.token2wav": _TOKEN2WAV,
 }
