@@ -238,6 +238,7 @@ INLINE void prefetch(const char* from, Index bytes) {
 }
 
 // Intel's prefetcher stops at the end of a page. A few lines set it going in the next, best if asked for every 1 KB.
+// On AMD's CPUs the same costs a third of a thread's bandwidth.
 INLINE void open_next_page(const char* line) {
   prefetch(reinterpret_cast<const char*>((reinterpret_cast<uintptr_t>(line) | 4095) + 1), 6 * 64);
 }

@@ -82,6 +82,14 @@ const Kernels& active_kernels() { return *active.load()->kernels; }
 // The test kernels emulate them.
 bool has_bf16_products() { return bf16_products_allowed && (cpu_has_bf16_products || active.load()->name == "wide"); }
 
+bool is_intel() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 bool has_byte_products() {
 #if defined(__aarch64__) && defined(__linux__)
   return getauxval(AT_HWCAP) >> 20 & 1;

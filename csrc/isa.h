@@ -10,6 +10,7 @@ namespace offroad {
 
 const Kernels& active_kernels();
 std::string active_isa();
+bool is_intel();
 bool has_byte_products();
 bool has_bf16_products();
 void allow_bf16_products(bool allowed);  // to test and time the kernels as a CPU without them would run

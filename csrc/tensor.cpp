@@ -84,13 +84,21 @@ Storage describe_by_attributes(nb::handle object, Tensor& tensor, const char* po
   return Storage::opaque;
 }
 
-thread_local bool looks_for_lazy_copies = true, has_found_lazy_copy = false;
+// The Offer that is open on this thread.
+struct Open {
+  PyObject* results = nullptr;
+  Familiar* familiar = nullptr;
+  Py_ssize_t next_result = 0;
+  size_t next_tensor = 0;
+  bool has_found_lazy_copy = false;
+};
+thread_local Open offer;
 
 bool shares_until_written(nb::handle object) {
-  if (!is_lazy_copy || !looks_for_lazy_copies) return false;
+  if (!is_lazy_copy || (offer.familiar && !offer.familiar->expects_lazy_copies)) return false;
   const nb::object answer = nb::steal(PyObject_CallOneArg(is_lazy_copy.ptr(), object.ptr()));
   if (!answer) PyErr_Clear();  // it has no storage
-  has_found_lazy_copy |= answer.is(Py_True);
+  offer.has_found_lazy_copy |= answer.is(Py_True);
   return answer.is(Py_True);
 }
 
@@ -165,13 +173,27 @@ void ask_for_huge_pages([[maybe_unused]] const Tensor& fresh) {
 #endif
 }
 
-thread_local PyObject* offered = nullptr;
-thread_local Py_ssize_t next_offered = 0;
+// As why_declined, but it asks torch no more than it must.
+const char* recall(nb::handle object, Tensor& tensor, bool grad_enabled, bool read_only) {
+  if (!offer.familiar) return why_declined(object, tensor, grad_enabled, read_only);
+  Familiar& familiar = *offer.familiar;
+  const size_t place = offer.next_tensor++;
+  if (place < familiar.tensors.size() && familiar.tensors[place].object.is(object)) {
+    tensor = familiar.tensors[place];
+    if (familiar.fixed_begin <= tensor.data && tensor.data < familiar.fixed_end) return nullptr;
+    const char* const before = tensor.data;
+    if (describe(object, tensor, read_only) == Storage::readable && tensor.data == before) return nullptr;
+  }
+  if (const char* reason = why_declined(object, tensor, grad_enabled, read_only)) return reason;
+  if (place >= familiar.tensors.size()) familiar.tensors.resize(place + 1);
+  familiar.tensors[place] = tensor;
+  return nullptr;
+}
 
 bool take_offer(Tensor& result, DType dtype, const Index* shape, int rank) {
-  if (!offered || next_offered >= PyTuple_GET_SIZE(offered)) return false;
-  const nb::handle object = PyTuple_GET_ITEM(offered, next_offered++);
-  if (object.is_none() || describe(object, result) != Storage::readable || result.dtype != dtype) return false;
+  if (!offer.results || offer.next_result >= PyTuple_GET_SIZE(offer.results)) return false;
+  const nb::handle object = PyTuple_GET_ITEM(offer.results, offer.next_result++);
+  if (object.is_none() || recall(object, result, false, false) || result.dtype != dtype) return false;
   if (!std::equal(shape, shape + rank, result.shape, result.shape + result.rank)) return false;
   Index bytes = size_of(dtype);
   for (int i = rank - 1; i >= 0; bytes *= shape[i--])
@@ -181,12 +203,16 @@ bool take_offer(Tensor& result, DType dtype, const Index* shape, int rank) {
 
 }  // namespace
 
-Offer::Offer(nb::handle tensors, bool& expects_lazy_copies) : expects_lazy_copies_(expects_lazy_copies) {
-  offered = tensors.ptr(), next_offered = 0;
-  looks_for_lazy_copies = expects_lazy_copies, has_found_lazy_copy = false;
+Offer::Offer(nb::handle tensors, Familiar& familiar) {
+  offer = {tensors.ptr(), &familiar};
+  // The weights that have passed since have pushed all this out of the cache.
+  for (const Tensor& tensor : familiar.tensors) __builtin_prefetch(tensor.object.ptr());
 }
 
-Offer::~Offer() { offered = nullptr, looks_for_lazy_copies = true, expects_lazy_copies_ = has_found_lazy_copy; }
+Offer::~Offer() {
+  offer.familiar->expects_lazy_copies = offer.has_found_lazy_copy;
+  offer = {};
+}
 
 bool Tensor::is(DType type, Shape expected) const {
   return *this && dtype == type && std::equal(shape, shape + rank, expected.begin(), expected.end());
@@ -288,7 +314,7 @@ Tensor Fields::read(bool read_only) {
   const nb::handle object = next();
   if (object.is_none()) return tensor;
   require(is_tensor(object));
-  if (const char* reason = why_declined(object, tensor, grad_enabled_, read_only)) throw Declined{reason};
+  if (const char* reason = recall(object, tensor, grad_enabled_, read_only)) throw Declined{reason};
   return tensor;
 }
 

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <initializer_list>
+#include <vector>
 
 #include "types.h"
 
@@ -62,17 +63,21 @@ inline Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, Shape
   return allocate(owner, like, dtype, shape.begin(), int(shape.size()));
 }
 
+// What a call that is made again and again has learnt of its tensors, in the order in which it reads them.
+// They are views that nothing else holds, so only their storage can change, and one within `fixed` does not.
+struct Familiar {
+  const char *fixed_begin = nullptr, *fixed_end = nullptr;
+  std::vector<Tensor> tensors;
+  // Asking whether weights are a lazy copy is slow, and not asking only completes the copy.
+  bool expects_lazy_copies = true;
+};
+
 // While this lives, `allocate` on this thread hands out these tensors, in order, in place of new ones that they match.
 // A kernel allocates its results in the order in which it returns them.
-// Asking whether weights are a lazy copy is slow, and not asking only completes the copy. So that is asked only if
-// `expects_lazy_copies`, which is then left as found.
 class Offer {
  public:
-  Offer(nb::handle tensors, bool& expects_lazy_copies);
+  Offer(nb::handle tensors, Familiar& familiar);
   ~Offer();
-
- private:
-  bool& expects_lazy_copies_;
 };
 
 // Reads the fields of an op's call tuple, in order.

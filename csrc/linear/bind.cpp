@@ -182,6 +182,7 @@ Problem describe(const Call& c) {
   require(x.is_float() && x.rank == 2 && x.shape[1] > 0 && weight.rank == 2 && is_float(c.dtype));
   Problem p{};
   p.has_pair_products = has_bf16_products(), p.has_byte_products = has_byte_products();
+  p.opens_pages = is_intel();
   p.rows = x.shape[0], p.depth = x.shape[1], p.outputs = weight.shape[0];
   const Index groups = ceil_div(p.depth, kBundle) * kGroups;
   const bool is_int4 = multipliers && multipliers.dtype == DType::i16;

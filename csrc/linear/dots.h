@@ -10,7 +10,7 @@ namespace {
 
 // A tile of sums stays in registers. A panel of weight rows shares each span of x while that is in L1.
 constexpr int kTileOutputs = 3, kTileRows = kRegisters == 32 ? 8 : 3, kPanelOutputs = 24, kStreamedRows = 2;
-constexpr Index kPanelBytes = 192 << 10, kStreamedAhead = 1792;
+constexpr Index kPanelBytes = 192 << 10;
 
 template <class Math>
 constexpr int kRowsAtOnce = kIsNibbleMath<Math> ? 8 : kTileRows;
@@ -241,16 +241,17 @@ template <class Math, class Format>
 void multiply_in_streams(const Problem p, Range outputs) {
   const Staging staging(p, Math{});
   const Index gap = ceil_div(length(outputs), kTileOutputs);
-  Walk walk{gap, kLanes, kTileOutputs * kLanes, kStreamedAhead / 8, {nullptr, gap * p.weight.row, 64}};
+  const Index ahead = p.opens_pages ? 1792 : 1024;
+  Walk walk{gap, kLanes, kTileOutputs * kLanes, ahead / 8, {nullptr, gap * p.weight.row, 64}};
   for (Index first = 0; first < walk.output_gap; first += kLanes) {
     const Index count = lesser(kLanes, walk.output_gap - first);
     Vec totals[kStreamedRows * kTileOutputs * kLanes];
     for (Index i = 0; i < p.rows * walk.row_gap; ++i) totals[i] = Vec{};
     for (Index n = 0; n < kTileOutputs; ++n) fetch_per_output(p, outputs.begin + n * gap + first, kLanes);
     for (Index i = 0; i < count; ++i) {
-      walk.upcoming.line = p.weight.data + (outputs.begin + first + i) * p.weight.row + kStreamedAhead;
+      walk.upcoming.line = p.weight.data + (outputs.begin + first + i) * p.weight.row + ahead;
       for (Index k = 0; k < p.depth; k += Math::kSpan) {
-        if (k * Format::kBits / 8 % 1024 == 0)
+        if (p.opens_pages && k * Format::kBits / 8 % 1024 == 0)
           UNROLL for (int n = 0; n < kTileOutputs; ++n) open_next_page(walk.upcoming.line + n * walk.upcoming.gap);
         multiply_span<Math, Format>(p, staging, outputs.begin + first + i, {0, p.rows}, k, walk, totals + i);
       }

@@ -33,7 +33,7 @@ struct Call {
   nb::dict kwargs;
   nb::tuple results;  // where each belongs, or None
   size_t after;       // that many loops
-  bool expects_lazy_copies = true;
+  Familiar familiar{};
 };
 
 bool run_loop(const Loop& loop, const Kernels& kernels, int allowed) {
@@ -92,12 +92,14 @@ class Program {
     calls_.push_back({find_native(kernel), fields, function, args, kwargs, results, loops_.size()});
   }
 
-  // The first `written` buffers may be written.
+  // The first buffer is the arena, and the first `written` may be written.
   void run(nb::tuple buffers, size_t written, int threads) {
     std::vector<char*> bases(buffers.size());
+    Tensor arena;
     try {
       Fields in(buffers, false);
-      for (size_t i = 0; i < bases.size(); ++i) bases[i] = (i < written ? in.tensor() : in.weights()).data;
+      bases[0] = (arena = in.tensor()).data;
+      for (size_t i = 1; i < bases.size(); ++i) bases[i] = (i < written ? in.tensor() : in.weights()).data;
     } catch (const Declined&) {
       throw std::runtime_error("a tensor that this step was recorded with has been freed");
     }
@@ -113,6 +115,7 @@ class Program {
     };
     for (Call& call : calls_) {
       run_loops(call.after);
+      call.familiar.fixed_begin = arena.data, call.familiar.fixed_end = arena.data + arena.shape[0];
       run_call(call, threads);
     }
     run_loops(loops_.size());
@@ -122,7 +125,7 @@ class Program {
   void run_call(Call& call, int threads) {
     nb::object returned;
     if (call.kernel) {
-      const Offer offer(call.results, call.expects_lazy_copies);
+      const Offer offer(call.results, call.familiar);
       returned = call.kernel(call.fields, threads, false);
     }
     if (!returned || !PyTuple_Check(returned.ptr())) {

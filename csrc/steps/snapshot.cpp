@@ -98,11 +98,20 @@ nb::bytes layouts(nb::tuple tensors) {
   return nb::bytes(digests.data(), digests.size() * sizeof(Index));
 }
 
+// Whether each object has the class in the same place of `kinds`.
+bool have_types(nb::list objects, nb::list kinds) {
+  const size_t count = std::min(objects.size(), kinds.size());
+  for (size_t i = 0; i < count; ++i)
+    if (reinterpret_cast<PyObject*>(Py_TYPE(PyList_GET_ITEM(objects.ptr(), i))) != PyList_GET_ITEM(kinds.ptr(), i)) return false;
+  return true;
+}
+
 }  // namespace
 
 void bind_snapshot(nb::module_& module) {
   nb::class_<Snapshot>(module, "Snapshot").def(nb::init<nb::list>()).def("first_change", &Snapshot::first_change);
   module.def("layouts", layouts);
+  module.def("have_types", have_types);
 }
 
 }  // namespace offroad::steps

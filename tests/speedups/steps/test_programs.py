@@ -7,6 +7,9 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from offroad.ops.attention import attention
+from offroad.ops.conv1d import conv1d
+from offroad.ops.linear import linear
 from offroad.speedups.steps.program import Program
 from offroad.speedups.steps.recorder import record
 
@@ -183,3 +186,28 @@ def test_layers_are_not_joined_across_a_write_to_their_input():
         return F.linear(y, w), F.linear(y.mul_(2), w), F.linear(y, w * 2)
 
     check(step, lambda: (torch.randn(1, 64), torch.randn(64, 64)), atol=1e-4, rtol=1e-4)
+
+
+def test_an_input_that_partly_overlaps_what_an_op_writes():
+    def step(buffer, weight, q, kv):
+        k, v = kv.clone()
+        shifted = buffer.clone()
+        conv1d(shifted[..., :20], weight, out=shifted[..., 1:])
+        return shifted, attention(q, k, v, k_new=k[:, :4], v_new=v[:, :4], seqlens_k=2)[0]
+
+    shapes = (2, 32, 21), (32, 4), (1, 4, 2, 16), (2, 1, 8, 2, 16)
+    check(step, lambda: [torch.randn(shape) for shape in shapes], left=2)
+
+
+def test_a_weight_whose_storage_moves_or_is_freed_between_replays():
+    x, weight = torch.randn(1, 64), torch.randn(64, 64)
+    result, nodes = record(lambda: linear(x + 1, weight), ())
+    program = Program(nodes)
+    program.run()
+    weight.untyped_storage().resize_(1 << 22)
+    weight.normal_()
+    program.run()
+    assert_close(result, linear(x + 1, weight))
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        program.run()

@@ -103,7 +103,10 @@ class Program:
         numbers = {memory: number for number, memory in enumerate(dict.fromkeys([_ARENA, *outside]))}
         self._written = 1 + len(set(written).intersection(outside))
         whole = [View(x, torch.int8, 0, (x.nbytes or 1,), (1,)) for x in numbers if x is not _ARENA]
-        self._buffers = (View(_ARENA, torch.int8, 0, (1,), (1,)).on(self._arena), *map(self._tensor, whole))
+        self._buffers = (
+            View(_ARENA, torch.int8, 0, (len(self._arena),), (1,)).on(self._arena),
+            *map(self._tensor, whole),
+        )
         kinds = {kind: number for number, kind in enumerate(_extension.module.LOOPS)}
         for each in instructions:
             if not isinstance(each, Loop):

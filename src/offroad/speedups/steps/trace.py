@@ -59,6 +59,15 @@ class View:
         shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
         return self.laid_out(shape, strides)
 
+    def overlaps(self, other: "View") -> bool:
+        """Whether the two reach into each other, from first byte to last."""
+        (first, end), (other_first, other_end) = self._extent(), other._extent()
+        return self.memory is other.memory and first < other_end and other_first < end
+
+    def _extent(self) -> tuple[int, int]:
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset * self.dtype.itemsize, (self.offset + reach + 1) * self.dtype.itemsize
+
     def resized(self, axis: int, size: int) -> "View":
         return replace(self, shape=(*self.shape[:axis], size, *self.shape[axis + 1 :]))
 

@@ -67,7 +67,8 @@ class Watch:
         for read, value, held in self._opaque:
             if len(now := read(value)) != len(held) or any(map(operator.is_not, now, held)):
                 return True
-        return type(self._model()) is not self._kind or list(map(type, self._objects)) != self._kinds
+        same_types = _extension.module.have_types(self._objects, self._kinds)
+        return not same_types or type(self._model()) is not self._kind
 
     def finish(self, views: list[Tensor]) -> None:
         """Takes a replay's own views. Of two lazy copies either may move, so both are watched."""
