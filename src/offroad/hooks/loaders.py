@@ -103,8 +103,13 @@ class _StandIn(installed.StandInLoader, Loader):
         module.__doc__ = shim.__doc__
         for attribute in offered:
             value = getattr(shim, attribute)
-            is_submodule = isinstance(value, ModuleType)
-            setattr(module, attribute, import_module(f"{name}.{attribute}") if is_submodule else value)
+            if isinstance(value, ModuleType):
+                value = import_module(f"{name}.{attribute}")
+            elif f"{shim.__name__}.{attribute}" in sys.modules and shims.source_file(f"{name}.{attribute}"):
+                import_module(f"{name}.{attribute}")  # imported later, it would take its function's place
+            setattr(module, attribute, value)
+        if operators := getattr(shim, "OPERATORS", None):
+            operators.offer()
         vars(module)["__all__"] = [attribute for attribute in offered if not attribute.startswith("_")]
         if "__getattr__" in vars(shim):
             vars(module)["__getattr__"] = shim.__getattr__

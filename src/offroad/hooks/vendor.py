@@ -26,6 +26,8 @@ def apply(name: str, late: bool) -> None:
         versions.follow_real(name, vars(module).get("__version__"))
     for row in _rows(module, name):
         patching.apply(row, rebind=late)
+    if operators := getattr(shims.load(name), "OPERATORS", None):
+        operators.offer()
 
 
 def _rows(module: ModuleType, name: str) -> list[Patch]:
