@@ -17,6 +17,7 @@ PACKAGES = {
     "fla": HOSTS / "fla",
     "mamba_ssm": HOSTS / "mamba_ssm",
     "xformers": HOSTS / "xformers",
+    "sageattention": HOSTS / "sageattention",
 }
 
 ASK = """
