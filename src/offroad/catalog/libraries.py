@@ -16,6 +16,9 @@ FOLLOWING_THE_PROGRAM = (
 # These choose for themselves, but enter `torch.cuda.device` for a device that the program has named.
 SERVING_THE_PROGRAM = ("transformers",)
 
+# These import what a model's remote code does, to list all that is missing.
+CHECKING_IMPORTS = ("transformers.dynamic_module_utils", "diffusers.utils.dynamic_modules_utils")
+
 # Another name with which a distribution that installs the package may start.
 ALSO_DISTRIBUTED_AS = {"lightning_fabric": "pytorch_lightning", "triton": "pytorch_triton"}
 

@@ -126,6 +126,8 @@ ACTING_ON: dict[str, tuple[str, ...]] = {
         "transformers.generation.utils",
         "transformers.modeling_utils",
     ),
+    "offroad.patches.hub_kernels": ("kernels",),
+    "offroad.patches.transformers.apex": ("transformers.utils.import_utils",),
     "offroad.patches.transformers.offloading": ("transformers.cache_utils",),
     "offroad.patches.transformers.pipelines": ("transformers.pipelines.base",),
     "offroad.jit.triton.custom_ops": ("torch.export._trace",),

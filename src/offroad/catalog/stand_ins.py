@@ -28,12 +28,17 @@ class StandIn:
         switches: tuple[str, ...] = (),
         # The real one is plain Python and has more layers, so pip prefers it.
         installs_anywhere: bool = False,
+        # It is one compiled module, so Python under its name is a project's own.
+        is_compiled: bool = False,
+        # Programs look for it to train, so one with its own way without it does not find offroad's.
+        only_if_needed: bool = False,
     ) -> None:
         self.distribution, self.version, self.package = distribution, version, modules[0]
         self.modules, self.extensions = (*modules, *extensions), extensions
         self.repositories, self.brings, self.older = repositories, brings, older
         self.includes, self.guests, self.switches = includes or {}, guests, switches
         self.installs_anywhere = installs_anywhere
+        self.is_compiled, self.only_if_needed = is_compiled, only_if_needed
 
 
 RECORDS = (
@@ -45,12 +50,6 @@ RECORDS = (
         brings=("einops",),
         extensions=("flash_attn_2_cuda",),
         older=("2.7.4.post1", "2.6.3", "2.5.9.post1", "2.4.2", "2.3.6", "1.0.9"),
-        includes={
-            "dropout-layer-norm": "flash-attention#csrc/layer_norm",
-            "fused-dense-lib": "flash-attention#csrc/fused_dense_lib",
-            "rotary-emb": "flash-attention#csrc/rotary",
-            "xentropy-cuda-lib": "flash-attention#csrc/xentropy",
-        },
         guests=("flash_attn.cute",),  # FlashAttention 4
         switches=("XFORMERS_IGNORE_FLASH_VERSION_CHECK",),  # xformers refuses a version that it does not know
     ),
@@ -97,12 +96,55 @@ RECORDS = (
     ),
     StandIn("xformers", "0.0.34", ("xformers",), repositories=("xformers",), brings=()),
     StandIn("sageattention", "1.0.6", ("sageattention",), repositories=("sageattention",), brings=()),
+    *(
+        StandIn(
+            module.replace("_", "-"),
+            "0.1",
+            (module,),
+            repositories=(f"flash-attention#csrc/{folder}",),
+            brings=(),
+            is_compiled=True,
+        )
+        for module, folder in (
+            ("dropout_layer_norm", "layer_norm"),
+            ("fused_dense_lib", "fused_dense_lib"),
+            ("rotary_emb", "rotary"),
+            ("xentropy_cuda_lib", "xentropy"),
+        )
+    ),
+    StandIn(
+        "apex",
+        "0.1",
+        ("apex",),
+        repositories=("nvidia/apex", "rocm/apex"),  # other projects are called apex too
+        brings=(),
+        extensions=("fast_layer_norm", "fused_dense_cuda", "fused_layer_norm_cuda", "mlp_cuda"),
+        includes={"nvidia-apex": ""},
+        only_if_needed=True,
+    ),
+    StandIn(
+        "fast-hadamard-transform",
+        "1.1.0",
+        ("fast_hadamard_transform",),
+        repositories=("fast-hadamard-transform",),
+        brings=(),
+        extensions=("fast_hadamard_transform_cuda",),
+    ),
 )
+
+# By repository on the Hugging Face Hub: its module in `shims/_hub`.
+HUB_KERNELS = {
+    "kernels-community/causal-conv1d": "causal_conv1d",
+    "kernels-community/flash-attn": "flash_attn2",
+    "kernels-community/flash-attn2": "flash_attn2",
+    "kernels-community/flash-attn3": "flash_attn3",
+    "kernels-community/mamba-ssm": "mamba_ssm",
+    "kernels-community/vllm-flash-attn3": "vllm_flash_attn3",
+}
 
 # Known to need CUDA, and without a stand-in: regular expressions for a distribution and for its top-level
 # module. A name is left out where it says nothing, as `faiss` does not.
 WITHOUT_STAND_IN = (
-    ("apex", "apex"),
     ("cupy.*", "cupyx?"),
     ("deep-gemm", "deep_gemm"),
     ("faiss-gpu.*", ""),
@@ -127,7 +169,7 @@ WITHOUT_STAND_IN = (
     ("tilelang", "tilelang"),
     ("tinycudann", "tinycudann"),
     ("transformer-?engine.*", r"transformer_engine\w*"),
-    ("", r"dropout_layer_norm|fused_dense_lib|xentropy_cuda_lib|\w+_cuda"),  # compiled extensions
+    ("", r"\w+_cuda"),  # compiled extensions
 )
 
 BY_DISTRIBUTION = {record.distribution: record for record in RECORDS}

@@ -52,6 +52,12 @@ def is_before(distribution: str, *release: int) -> bool:
 text._dynamo_marked_constant = is_before._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def is_asked_for(distribution: str) -> bool:
+    """Whether the user has named it, with `--as` or by installing its stand-in wheel."""
+    names = (distribution, *stand_ins.BY_DISTRIBUTION[distribution].includes)
+    return distribution in _asked or any(map(_pinned, names))
+
+
 def parse(requests: str | Iterable[str]) -> dict[str, str]:
     """Check the values of `--as`."""
     chosen: dict[str, str] = {}

@@ -81,22 +81,25 @@ def is_caught(
 def survives_import_error(origin: FrameType) -> bool:
     """Whether the program, or a library through which it imports, would carry on without the module."""
     own = set(_own_frames(origin))
-    for frame, line in traceback.walk_stack(origin):
+    for frame, _ in traceback.walk_stack(origin):
         is_library = callers.package(frame) in (
             "torch",
             *libraries.CHOOSING_DEVICES,
             *libraries.FOLLOWING_THE_PROGRAM,
         )
-        for guard in (
-            _guards(callers.file_of(frame))
-            if (frame in own or is_library) and frame.f_code.co_exceptiontable
-            else ()
-        ):
-            if line in guard.lines and guard.lines.start >= _first_line(frame):
-                handler = guard.handler_of(("ImportError", "ModuleNotFoundError"), frame.f_globals)
-                if handler is not None and not syntax.raised_by(handler.body):
-                    return True
+        if (frame in own or is_library) and import_handler(frame):
+            return True
     return False
+
+
+def import_handler(frame: FrameType) -> ast.ExceptHandler | None:
+    """The handler with which this frame would carry on after an ImportError."""
+    for guard in _guards(callers.file_of(frame)) if frame.f_code.co_exceptiontable else ():
+        if frame.f_lineno in guard.lines and guard.lines.start >= _first_line(frame):
+            handler = guard.handler_of(("ImportError", "ModuleNotFoundError"), frame.f_globals)
+            if handler is not None and not syntax.raised_by(handler.body):
+                return handler
+    return None
 
 
 def _is_fallback(

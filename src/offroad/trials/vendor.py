@@ -69,6 +69,8 @@ def _outcome(function: Callable[..., Any], arguments: Arguments, device: torch.d
 
     leading, named = list(map(placed, arguments[0])), {name: placed(x) for name, x in arguments[1].items()}
     result = function(*leading, **named)
+    if result is None:  # it writes its arguments
+        result = leading
     first = result[0] if isinstance(result, tuple | list) else result
     if not isinstance(first, Tensor):
         raise TypeError(f"it returned {type(first).__name__}, not a tensor")

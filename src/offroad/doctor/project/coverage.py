@@ -36,7 +36,9 @@ _AUTOCAST = re.compile(r"torch\.cuda\.amp\.(autocast_mode\.)?(autocast|custom_fw
 def of_name(name: str) -> Verdict | None:
     """None if the name has nothing to do with CUDA."""
     package = name.partition(".")[0]
-    if package in stand_ins.EXTENSIONS and name.endswith((".bwd", "_bwd")) and package != "flash_attn_2_cuda":
+    record = stand_ins.BY_MODULE.get(package)
+    is_compiled = package in stand_ins.EXTENSIONS or (record is not None and record.is_compiled)
+    if is_compiled and re.search(r"[._](bwd$|backward|wgrad|dgrad)", name) and package != "flash_attn_2_cuda":
         return OPTIONAL, "offroad lacks it, and only training calls it"
     if _DROPPED.match(name):
         return NOT_COVERED, "the version that goes with a torch new enough for offroad no longer has it"
