@@ -50,6 +50,7 @@ def main(name, *shapes):
                         "kernel": kernel.__name__,
                         "shared": compiled.metadata.shared,
                         "bytes": len(binary),
+                        "has_mma": "mma" in compiled.asm.get("ptx", ""),
                     }
                 )
     print(json.dumps({"limit": limit, "kernels": rows}))

@@ -40,3 +40,5 @@ def test_the_triton_kernels_compile_within_shared_memory(target, half, tmp_path)
     found = json.loads(result.stdout)
     assert {row["kernel"] for row in found["kernels"]} == {"locate", "append", "attend", "combine"}
     assert all(row["shared"] <= found["limit"] and row["bytes"] > 0 for row in found["kernels"]), found
+    if target.startswith("sm_"):  # which is why a prefill goes to SDPA below 8.0
+        assert any(row["has_mma"] for row in found["kernels"]) == (target != "sm_75")

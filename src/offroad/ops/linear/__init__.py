@@ -7,6 +7,7 @@ from offroad.base.errors import InputError
 from offroad.ops._dispatch import Op
 from offroad.ops.linear import native, portable
 from offroad.ops.linear.call import Call, check_shapes, empty_results, split_rows
+from offroad.ops.linear.packed import Int4
 from offroad.ops.linear.rounding import Quantized, quantize
 
 __all__ = ["linear", "quantize"]
@@ -25,7 +26,7 @@ _op = Op(
 
 def linear(
     x: Tensor,
-    weight: Tensor | Quantized,
+    weight: Tensor | Quantized | Int4,
     bias: Tensor | None = None,
     *,
     gate: Tensor | None = None,
@@ -45,6 +46,8 @@ def linear(
         rows, gates = x[None].flatten(0, -2), None if gate is None else gate[None].flatten(0, -2)
         y = linear(rows, weight, bias, gate=gates, dtype=dtype, steady=steady)
         return y.view(*x.shape[:-1], y.shape[1])
+    if isinstance(weight, Int4):
+        return weight.linear(x, bias, gate, dtype)
     if not isinstance(weight, Quantized):
         return _op(Call(x, weight, None, None, bias, gate, dtype, bool(steady)))[0]
     if x.shape[1] != weight.shape[1]:
