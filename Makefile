@@ -93,7 +93,7 @@ UPSTREAM_vocoders := vllm-omni==0.30.0 styletts2==0.1.6 chatterbox-tts==0.1.7 ko
 UPSTREAM_audio := scipy==1.17.1
 UPSTREAM_torchaudio := torchaudio==2.11.1
 
-NO_CUDA_BUILD := $(foreach name,FLASH_ATTENTION CAUSAL_CONV1D MAMBA,$(name)_SKIP_CUDA_BUILD=TRUE $(name)_FORCE_BUILD=TRUE)
+NO_CUDA_BUILD := $(foreach name,FLASH_ATTENTION FAST_HADAMARD_TRANSFORM CAUSAL_CONV1D MAMBA,$(name)_SKIP_CUDA_BUILD=TRUE $(name)_FORCE_BUILD=TRUE)
 
 build/hosts/.%: tests/programs/requirements/%.txt | $(VENV)/.tools
 	rm -rf build/hosts/$* && mkdir -p build/hosts

@@ -14,6 +14,7 @@ from offroad.catalog import stand_ins
 PACKAGES = {
     "flash_attn": UPSTREAM / "flash",
     "causal_conv1d": UPSTREAM / "conv",
+    "fast_hadamard_transform": HOSTS / "hadamard",
     "fla": HOSTS / "fla",
     "mamba_ssm": HOSTS / "mamba_ssm",
     "xformers": HOSTS / "xformers",
@@ -92,4 +93,7 @@ def test_each_public_name_is_ours_or_listed(package, tmp_path):
 
 
 def test_each_stand_in_is_walked():
-    assert {record.package for record in stand_ins.RECORDS} <= {*PACKAGES}
+    """A compiled module has no Python to read, and no Python index has NVIDIA's apex."""
+    assert {record.package for record in stand_ins.RECORDS if not record.is_compiled} - {"apex"} <= {
+        *PACKAGES
+    }
