@@ -36,7 +36,11 @@ def spec_for(name: str, real: ModuleSpec | None) -> ModuleSpec | None:
             if installed.is_empty(real := PathFinder.find_spec(name, folders)):
                 return _stand_in_spec(name, None)
         elif installed.is_empty(real):
+            if not _is_needed(name):
+                return real
             return _stand_in_spec(name, _ABSENT, (real and real.submodule_search_locations) or ())
+    if name == "kernels" and real is None:
+        return import_module("offroad.hooks.hub").spec_for(name)
     # A package that we stand in for does better to fail, and get offroad's kernels.
     if (
         name == "triton"
@@ -56,6 +60,11 @@ def _may_stand_in(name: str) -> bool:
         return False
     package = stand_ins.EXTENSIONS.get(name)
     return package is None or not any(ledger.is_within(module, package) for module in _loading)
+
+
+def _is_needed(name: str) -> bool:
+    record = stand_ins.BY_MODULE.get(name)
+    return not (record and record.only_if_needed) or import_module("offroad.hooks.need").is_needed(name)
 
 
 def _is_package(name: str) -> bool:
@@ -136,18 +145,25 @@ class _Watching(Loader):
 
     def __init__(self, real: Loader) -> None:
         self._real = real
+        self._fault: str | None = None
 
     def __getattr__(self, attribute: str) -> Any:
         return getattr(self.__dict__.get("_real"), attribute)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        return self._real.create_module(spec)
+        try:
+            return self._real.create_module(spec)
+        except ImportError as error:  # a compiled module fails here, for want of a library or a symbol
+            if not _may_stand_in(spec.name):
+                raise
+            self._fault = _summary(error)
+            return None
 
     def exec_module(self, module: ModuleType) -> None:
         spec = module.__spec__
         assert spec is not None
         module.__loader__ = spec.loader = self._real
-        if fault := _fatal_fault(spec.name):
+        if fault := self._fault or _fatal_fault(spec.name):
             return _replace_broken(spec.name, fault)
         try:
             with _running(spec.name):

@@ -22,6 +22,8 @@ def is_own(name: str, real: ModuleSpec | None) -> bool:
         return any(_has_modules(package, folder) for folder in spec.submodule_search_locations or ())
     if not spec.origin.endswith(".py"):  # a compiled module is what offroad is there to replace
         return False
+    if stand_ins.BY_MODULE[package].is_compiled:
+        return True
     is_package = spec.submodule_search_locations is not None
     return package not in stand_ins.EXTENSIONS and installed.is_projects_own(
         package, os.path.dirname(spec.origin) if is_package else spec.origin
@@ -50,6 +52,8 @@ def may_give_way(spec: ModuleSpec) -> bool:
     if "." in spec.name:
         return False
     record = stand_ins.BY_MODULE[spec.name]
+    if record.is_compiled:
+        return False
     if not (record.extensions or record.installs_anywhere):
         return True
     place = next(iter(spec.submodule_search_locations or ()), spec.origin or "")

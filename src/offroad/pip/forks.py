@@ -24,11 +24,6 @@ class Fork(NamedTuple):
 
 def identify(folder: Path) -> Fork | None:
     """Only where offroad has the compiled modules that the fork would build."""
-    records = [
-        record
-        for record in stand_ins.RECORDS
-        if record.extensions and (folder / record.package / "__init__.py").is_file()
-    ]
     try:
         setup = ast.parse((folder / "setup.py").read_bytes())
     except (OSError, SyntaxError, ValueError):
@@ -36,12 +31,19 @@ def identify(folder: Path) -> Fork | None:
     called = {
         ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(setup) if isinstance(node, ast.Call)
     }
+    stated = _literals(setup)
+    records = [
+        record
+        for record in stand_ins.RECORDS
+        if (record.extensions and (folder / record.package / "__init__.py").is_file())
+        or (record.is_compiled and stated.get("name") == record.package)
+    ]
     if not records or "CUDAExtension" not in called:
         return None
-    record, stated = records[0], _literals(setup)
+    record = records[0]
     with suppress(OSError, ValueError):
         stated |= tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig")).get("project", {})
-    with suppress(SyntaxError, ValueError):
+    with suppress(OSError, SyntaxError, ValueError):
         stated = _literals(ast.parse((folder / record.package / "__init__.py").read_bytes())) | stated
     release = re.match(r"\d+(\.\d+)*", str(stated.get("version") or stated.get("__version__")))
     requires = stated.get("dependencies") or stated.get("install_requires") or record.brings

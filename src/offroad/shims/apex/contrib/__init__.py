@@ -1,0 +1,1 @@
+"""The norms among apex's optional extensions."""
