@@ -215,9 +215,9 @@ def test_xformers(backend, calls):
     qkv, _ = packed()
     mask = blocks.from_seqlens([5, 2, 3], [3, 6, 3])
     close(attention(*(x[None] for x in qkv), mask.make_causal())[0], each(*qkv, "top left"))
-    close(
-        attention(*(x[None] for x in qkv), mask.make_causal_from_bottomright())[0], each(*qkv, "bottom right")
-    )
+    later = blocks.from_seqlens([2, 3], [6, 3]).make_causal_from_bottomright()  # it needs keys enough
+    got = attention(qkv[0][None, 5:], qkv[1][None, 3:], qkv[2][None, 3:], later)
+    close(got[0], each(*qkv, "bottom right")[5:])
     assert set(calls()) == {("attention", backend)}
 
     q, (k, v), bias = torch.randn(2, 3, 2, 3, 8), torch.randn(2, 2, 5, 2, 1, 8), torch.randn(2, 2, 3, 3, 5)

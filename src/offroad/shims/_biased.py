@@ -4,12 +4,23 @@ import torch
 from torch import Tensor
 
 from offroad.ops._checks import FLOATS
+from offroad.ops._modes import plain_torch
 
 
 def op_takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Under autocast SDPA also takes mixed dtypes, and a program that used it before may rely on that."""
     is_mixed = not q.dtype == k.dtype == v.dtype and torch.is_autocast_enabled(q.device.type)
     return q.dtype in FLOATS and not is_mixed
+
+
+def biased_lse(q: Tensor, k: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
+    """The LSE that goes with `biased_attention`, (batch, heads, queries). `bias` is added."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    with plain_torch(q.device.type):
+        groups = q.to(wide).unflatten(2, (k.shape[2], q.shape[2] // k.shape[2]))
+        scores = torch.einsum("bqghd,bkgd->bghqk", groups, k.to(wide)).flatten(1, 2)
+    scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
+    return (scores if bias is None else scores + bias).logsumexp(-1)
 
 
 def biased_attention(

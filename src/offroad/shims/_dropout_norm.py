@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offroad.shims._add_norm import add_norm
+from offroad.base.errors import InputError
+from offroad.shims._add_norm import add_norm, dtype_of_sum
 from offroad.shims._common import refuse
 
 
@@ -42,6 +43,47 @@ class Functions:
         if prenorm and residual is None and not residual_in_fp32:
             results = results[0], results[1].to(x0.dtype)
         return (*(results if prenorm else [results]), *masks) if masks else results
+
+    def subset(
+        self,
+        x0: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        dropout_p: float,
+        epsilon: float,
+        layerscale: Tensor | None = None,
+        x0_subset: Tensor | None = None,
+        out_subset: Tensor | None = None,
+        rowscale_const: float = 1.0,
+        out_numrows: int = 0,
+        prenorm: bool = False,
+        residual_in_fp32: bool = False,
+        return_dropout_mask: bool = False,
+    ) -> Any:
+        """A subset gives each row of the sum its row of `x0` or of the result, counted from 1, or 0 for none."""
+        if x0_subset is None and out_subset is None:
+            return self.dropout_add(
+                x0, residual, weight, bias, dropout_p, epsilon, None, layerscale, prenorm, residual_in_fp32,
+                return_dropout_mask,
+            )  # fmt: skip
+        if x0_subset is None or out_subset is None or x0_subset.shape != out_subset.shape:
+            raise InputError("x0_subset and out_subset must be given together, and have one shape")
+        masks = _masks(x0, 1, dropout_p) if return_dropout_mask else ()
+        width, shape = x0.shape[-1], (-1, *x0.shape[1:])
+        rows = x0.reshape(-1, width).float() * rowscale_const
+        rows = nn.functional.pad(rows if layerscale is None else rows * layerscale, (0, 0, 1, 0))
+        y, total = add_norm(
+            rows[x0_subset.flatten()], weight, bias, None if residual is None else residual.reshape(-1, width),
+            eps=epsilon, dropout_p=dropout_p, prenorm=True, is_rms_norm=self.is_rms_norm, out_dtype=x0.dtype,
+        )  # fmt: skip
+        # Rows that are left out all land on the first, which is then dropped.
+        out = (
+            y.new_zeros(out_numrows + 1, width).index_copy(0, out_subset.flatten().long(), y)[1:].view(shape)
+        )
+        total = total.to(dtype_of_sum(x0, residual, residual_in_fp32)).view(shape)
+        results = (out, *([total] if prenorm else []), *masks)
+        return results if len(results) > 1 else out
 
     def parallel_residual(
         self,

@@ -84,6 +84,15 @@ def fa3_results(out: Tensor, lse: Tensor | None, v: Tensor) -> Any:
     return out if lse is None else (out, fa3_lse(lse, v), lse.new_empty(0), lse.new_empty(0))
 
 
+def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention over all keys, from that over the parts along the first axis. `lses` lacks only the last axis."""
+    lses = lses.masked_fill(lses == math.inf, -math.inf)  # both mean "no key"
+    lse = lses.logsumexp(0)
+    weights = torch.exp(lses - lse.masked_fill(lse == -math.inf, 0))[..., None]
+    # A part with no key may hold anything.
+    return (weights * outs.masked_fill(weights == 0, 0)).sum(0), lse
+
+
 def empty_plan(cache_seqlens: Tensor) -> Tensor:
     """Scheduler metadata is opaque to callers, and offroad's kernels plan each call themselves."""
     return cache_seqlens.new_zeros(1, dtype=torch.int32)

@@ -3,7 +3,6 @@
 `deterministic`, `num_splits` and `zero_tensors` cannot change a result here.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offroad.base.errors import InputError
 from offroad.catalog import versions
 from offroad.ops.attention import attention
-from offroad.shims._common import check_out, overwrite, refuse
+from offroad.shims._common import refuse
 from offroad.shims._flash import CACHE_NAMES, NAMES, fa2_lse, refuse_dropout, unpack, whole_cache
+from offroad.shims._flash_backward import differentiate
 from offroad.shims._top_left import top_left_attention
 
 _NAMES = f"{NAMES} page_table=block_table"
@@ -225,7 +224,7 @@ def _flash_attn_forward(
     softcap: float,
     alibi_slopes: Tensor | None,
     return_softmax: bool,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     refuse(return_softmax=bool(return_softmax))  # upstream allows it with dropout alone
     window = (window_size_left, window_size_right)
     results = _attend((q, k, v), dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True)
@@ -252,7 +251,7 @@ def _flash_attn_varlen_forward(
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     refuse(return_softmax=bool(return_softmax))
     window = (window_size_left, window_size_right)
     results = _attend(
@@ -271,34 +270,8 @@ def _differentiate(
     targets: Sequence[Tensor | None],
     **options: Any,
 ) -> Tensor:
-    """Write the gradients of q, k and v to `targets`, and return the sum of dout * out in each row.
-
-    In ring attention, `out` and `softmax_lse` cover more keys than these, so both must be used as given.
-    """
-    for name, target, like in zip(("dq", "dk", "dv"), targets, qkv, strict=True):
-        if target is not None:
-            check_out(name, target, like.shape, like.dtype, like.device)
-    leaves = [tensor.detach().float().requires_grad_() for tensor in qkv]
-    with torch.enable_grad():
-        part, lse = _kernel(options["causal"])(*leaves, return_lse=True, _names=_NAMES, **options)
-        assert lse is not None
-        for name, given, like in (
-            ("dout", dout, part),
-            ("out", out, part),
-            ("softmax_lse", softmax_lse, lse),
-        ):
-            if given.shape != like.shape:
-                raise InputError(f"{name} must have shape {tuple(like.shape)}, not {tuple(given.shape)}")
-        dout = dout.detach().float()
-        row_sums = (dout * out.detach()).sum(-1).mT
-        # These keys' share of each row's softmax; a row with no key has none.
-        share = torch.exp(lse - softmax_lse.detach().masked_fill(softmax_lse == -math.inf, math.inf))
-        loss = (share * ((dout * part).sum(-1).mT - row_sums)).sum()
-    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
-    for target, gradient in zip(targets, gradients, strict=True):
-        if target is not None:
-            overwrite(target, gradient)
-    return row_sums
+    attend = partial(_kernel(options["causal"]), _names=_NAMES, **options)
+    return differentiate(attend, dout, qkv, out, softmax_lse, targets)
 
 
 def _flash_attn_backward(

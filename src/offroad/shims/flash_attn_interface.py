@@ -3,7 +3,6 @@
 `num_splits`, `pack_gqa`, `sm_margin`, `deterministic` and `scheduler_metadata` only tune a GPU launch.
 """
 
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offroad.base.errors import InputError
 from offroad.catalog import versions
 from offroad.ops.attention import attention
-from offroad.shims import _call_site
-from offroad.shims._common import check_out, overwrite
+from offroad.shims import _call_site, _flash3
 from offroad.shims._flash import (
     CACHE_NAMES,
     NAMES,
@@ -26,8 +23,11 @@ from offroad.shims._flash import (
     split_heads,
     whole_cache,
 )
+from offroad.shims._flash3 import _flash_attn_backward, _flash_attn_forward, flash_attn_combine
 
 __all__ = [
+    "_flash_attn_backward",
+    "_flash_attn_forward",
     "flash_attn_combine",
     "flash_attn_func",
     "flash_attn_qkvpacked_func",
@@ -35,7 +35,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "get_scheduler_metadata",
 ]
-KERNELS = __all__
+KERNELS, OLDER_KEYWORDS, OPERATORS = __all__, _flash3.OLDER_KEYWORDS, _flash3.OPERATORS
 
 
 def _expects_lse(use: int | None, q: Tensor, is_packed: bool) -> bool:
@@ -187,26 +187,6 @@ def flash_attn_with_kvcache(
         return_lse=return_softmax_lse, _names=CACHE_NAMES, **descales(q, q_descale, k_descale, v_descale),
     )  # fmt: skip
     return fa3_results(out, lse, v_cache)
-
-
-def flash_attn_combine(
-    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor]:
-    """Merge attention over disjoint sets of keys: (splits, batch, tokens, heads, dim) and its LSE."""
-    if out_partial.dim() != 5 or lse_partial.shape != out_partial.shape[:-1]:
-        raise InputError(
-            "out_partial must have shape (splits, batch, tokens, heads, dim), and lse_partial the same "
-            f"without dim, not {tuple(out_partial.shape)} and {tuple(lse_partial.shape)}"
-        )
-    dtype = out_dtype or out_partial.dtype
-    if out is not None:
-        check_out("out", out, out_partial.shape[1:], dtype, out_partial.device)
-    lse_partial = lse_partial.float().masked_fill(lse_partial == math.inf, -math.inf)  # both mean "no key"
-    lse = lse_partial.logsumexp(0)
-    weights = torch.exp(lse_partial - lse.masked_fill(lse == -math.inf, 0))[..., None]
-    # A split with no key may hold anything.
-    merged = (weights * out_partial.masked_fill(weights == 0, 0)).sum(0).to(dtype)
-    return merged if out is None else overwrite(out, merged), lse
 
 
 def get_scheduler_metadata(

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from offroad.catalog import versions
 from offroad.shims import _flash1, _flash2, _flash2_older, flash_attn_2_cuda
+from offroad.shims._operators import Operator, Operators
 
 PUBLIC = [
     "flash_attn_func",
@@ -20,7 +23,21 @@ _UNPADDED = [f"flash_attn_unpadded{packing}_func" for packing in ("", "_kvpacked
 _WRAPPED = [f"_wrapped{name}" for name in _PRIVATE]
 
 KERNELS = [*PUBLIC, *_PRIVATE, *_UNPADDED]
-__all__ = [*KERNELS, *_WRAPPED, "_get_block_size_n"]  # noqa: PLE0604
+__all__ = [*KERNELS, *_WRAPPED, "_get_block_size_n", "maybe_contiguous", "round_multiple"]  # noqa: PLE0604
+OPERATORS = Operators(
+    flash_attn={
+        name: Operator(getattr(_flash2, name), writes=("dq", "dk", "dv") if name.endswith("backward") else ())
+        for name in _PRIVATE
+    }
+)
+
+
+def maybe_contiguous(x: Tensor | None) -> Tensor | None:
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
+
+
+def round_multiple(x: int, m: int) -> int:
+    return -(-x // m) * m
 
 
 def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:

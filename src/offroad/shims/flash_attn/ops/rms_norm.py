@@ -8,7 +8,12 @@ from torch import Tensor
 from offroad.shims import _add_norm
 from offroad.shims._dropout_norm import DropoutAddNorm, Functions
 
-KERNELS = ["dropout_add_rms_norm", "dropout_add_rms_norm_parallel_residual", "rms_norm"]
+KERNELS = [
+    "dropout_add_rms_norm",
+    "dropout_add_rms_norm_parallel_residual",
+    "dropout_add_rms_norm_subset",
+    "rms_norm",
+]
 __all__ = ["DropoutAddRMSNorm", "RMSNorm", *KERNELS]  # noqa: PLE0604
 
 
@@ -29,3 +34,4 @@ class DropoutAddRMSNorm(DropoutAddNorm):
 
 dropout_add_rms_norm = DropoutAddRMSNorm._functions.dropout_add
 dropout_add_rms_norm_parallel_residual = DropoutAddRMSNorm._functions.parallel_residual
+dropout_add_rms_norm_subset = DropoutAddRMSNorm._functions.subset

@@ -1,85 +1,69 @@
 """xformers' attention. `op` picks a kernel, and has no effect."""
 
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from offroad.base.errors import InputError
-from offroad.ops.attention import attention
-from offroad.shims._biased import biased_attention, op_takes
-from offroad.shims._top_left import top_left_attention
-from offroad.shims.xformers.ops.fmha import attn_bias as masks
+from offroad.shims._biased import biased_attention, biased_lse, op_takes
+from offroad.shims._common import refuse
+from offroad.shims._flash import merge
+from offroad.shims._flash_backward import differentiate
+from offroad.shims.xformers.ops.fmha._plans import is_structured, matrix, structured
 
-_NAMES = "q=query k=key v=value"
-# The masks that the op can apply without a matrix.
-_STRUCTURED = {
-    name: getattr(masks, name).corner
-    for name in masks.__all__
-    if name not in ("AttentionBias", "LowerTriangularMaskWithTensorBias")
-}
+QUANTIZED = "offroad does not support keys and values that are packed in int32"
 
 
-def _is_structured(mask: Any) -> bool:
-    kind = type(mask)
-    if kind.__name__ not in _STRUCTURED or not kind.__module__.endswith("fmha.attn_bias"):
-        return False
-    if kind.__name__ == "BlockDiagonalCausalLocalAttentionMask":  # the op's windows start at the bottom right
-        return mask.q_seqinfo.seqstart_py == mask.k_seqinfo.seqstart_py
-    return True
+def _heads(x: Tensor, shared: bool = False) -> Tensor:
+    """With one axis of heads. Of those that are `shared` by expanding, one is kept."""
+    if x.dim() == 3:
+        return x[:, :, None]
+    return (x[..., :1, :] if shared else x).flatten(2, -2)
 
 
-def _longest(edges: list[int]) -> int:
-    return max((end - start for start, end in pairwise(edges)), default=0)
+def _is_shared(x: Tensor) -> bool:
+    """An expanded leaf has a gradient for each head."""
+    return x.stride(-2) == 0 and not (x.requires_grad and x.is_leaf and torch.is_grad_enabled())
 
 
-def _layout(mask: Any, q: Tensor, k: Tensor) -> dict[str, Any]:
-    queries, keys = mask.q_seqinfo.seqstart_py, mask.k_seqinfo.seqstart_py
-    if (q.shape[:2], k.shape[:2]) != ((1, queries[-1]), (1, keys[-1])):
-        raise InputError(
-            f"attn_bias is for a batch of 1 with {queries[-1]} queries and {keys[-1]} keys, "
-            f"but query has shape {tuple(q.shape)} and key {tuple(k.shape)}"
-        )
-    edges = q.new_tensor(queries, dtype=torch.int32)
-    layout = {"cu_seqlens_q": edges, "max_seqlen_q": _longest(queries), "max_seqlen_k": _longest(keys)}
-    layout["cu_seqlens_k"] = edges if keys == queries else edges.new_tensor(keys)
-    if "PaddedKeys" in type(mask).__name__:
-        layout["seqlens_k"] = edges.new_tensor(mask.k_seqinfo.seqlen_py)
-    return layout
+def _plain(query: Any, key: Any, value: Any) -> list[Tensor]:
+    ranks = [x.dim() if isinstance(x, Tensor) else None for x in (query, key, value)]
+    if len(set(ranks)) != 1 or ranks[0] not in (3, 4, 5):
+        raise InputError(f"query, key and value must be tensors that all have 3, 4 or 5 axes, not {ranks}")
+    if key.dtype == torch.int32:
+        raise NotImplementedError(QUANTIZED)
+    return [x.dequantize() if hasattr(x, "dequant_func") else x for x in (query, key, value)]
 
 
-def _structured(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None) -> Tensor:
-    corner = None if mask is None else _STRUCTURED[type(mask).__name__]
-    kernel: Any = top_left_attention if corner == masks.TOP_LEFT else attention
-    window = (getattr(mask, "_window_size", None) or 0) - 1, -1
-    options = {"scale": scale, "causal": corner is not None, "window": window, "_names": _NAMES}
-    if not hasattr(mask, "q_seqinfo"):
-        return kernel(q, k, v, **options)[0]
-    return kernel(q[0], k[0], v[0], **options, **_layout(mask, q, k))[0][None]
-
-
-def _matrix(mask: Any, query: Tensor, keys: int) -> Tensor | None:
-    """The bias as (batch, heads, queries, keys)."""
-    shape = (query.shape[0], *query.shape[2:-1], query.shape[1], keys)
-    if hasattr(mask, "materialize"):
-        mask = mask.materialize(shape, dtype=query.dtype, device=query.device)
-    if mask is None:
-        return None
-    if not isinstance(mask, Tensor) or not mask.is_floating_point():
-        kind = getattr(mask, "dtype", type(mask).__name__)
-        raise InputError(f"attn_bias must be a float tensor, which is added, or an AttentionBias, not {kind}")
-    if mask.dim() != len(shape) or any(
-        size not in (1, full) for size, full in zip(mask.shape, shape, strict=True)
-    ):
-        raise InputError(f"attn_bias must have shape {shape}, not {tuple(mask.shape)}")
-    return mask[:, None] if len(shape) == 3 else mask.expand(shape).flatten(1, -3)
-
-
-def _heads(x: Tensor, shared: bool) -> Tensor:
-    if x.dim() == 5:
-        return x[:, :, :, 0] if shared else x.flatten(2, 3)
-    return x[:, :, None] if x.dim() == 3 else x
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Any,
+    p: float,
+    scale: float | None,
+    output_dtype: torch.dtype | None,
+    return_lse: bool,
+) -> tuple[Tensor, Any]:
+    """The LSE is (batch, heads, tokens) or (batch, groups, heads, tokens)."""
+    query, key, value = _plain(query, key, value)
+    shared = _is_shared(key) and _is_shared(value)
+    q, k, v = _heads(query), _heads(key, shared), _heads(value, shared)
+    if (
+        output_dtype is not None and output_dtype.itemsize > q.dtype.itemsize
+    ):  # or it would be rounded already
+        q, k, v = (x.to(output_dtype) for x in (q, k, v))
+    if not p and op_takes(q, k, v) and (attn_bias is None or is_structured(attn_bias)):
+        out, lse = structured(q, k, v, attn_bias, scale, return_lse)
+    else:
+        bias = matrix(attn_bias, query, k.shape[1])
+        out = biased_attention(q, k, v, bias, p, scale)
+        lse = biased_lse(q, k, bias, scale) if return_lse else None
+    if lse is not None and query.dim() == 5:
+        lse = lse.unflatten(1, query.shape[2:4])
+    return out.reshape(*query.shape[:-1], value.shape[-1]).to(output_dtype or out.dtype), lse
 
 
 def memory_efficient_attention(
@@ -94,13 +78,63 @@ def memory_efficient_attention(
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """On (batch, tokens, dim), (batch, tokens, heads, dim) or (batch, tokens, groups, heads, dim)."""
-    ranks = [x.dim() if isinstance(x, Tensor) else None for x in (query, key, value)]
-    if len(set(ranks)) != 1 or ranks[0] not in (3, 4, 5):
-        raise InputError(f"query, key and value must be tensors that all have 3, 4 or 5 axes, not {ranks}")
-    shared = ranks[0] == 5 and key.stride(3) == value.stride(3) == 0
-    q, k, v = _heads(query, False), _heads(key, shared), _heads(value, shared)
-    if not p and op_takes(q, k, v) and (attn_bias is None or _is_structured(attn_bias)):
-        out = _structured(q, k, v, attn_bias, scale)
-    else:
-        out = biased_attention(q, k, v, _matrix(attn_bias, query, k.shape[1]), p, scale)
-    return out.reshape(*query.shape[:-1], value.shape[-1]).to(output_dtype or out.dtype)
+    return attend(query, key, value, attn_bias, p, scale, output_dtype, False)[0]
+
+
+def memory_efficient_attention_partial(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Any = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Any = None,
+    output_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The result and its LSE, which is -inf for a query that sees no key."""
+    refuse(p=bool(p))
+    return attend(query, key, value, attn_bias, 0.0, scale, output_dtype, True)
+
+
+def memory_efficient_attention_backward(
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Any = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Any = None,
+) -> tuple[Tensor, ...]:
+    refuse(p=bool(p))
+    qkv = _plain(query, key, value)
+
+    def with_one_axis_of_heads(q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tensor]:
+        out, lse = attend(q, k, v, attn_bias, 0.0, scale, None, return_lse)
+        return _heads(out), lse.flatten(1, -2)
+
+    gradients = tuple(x.new_empty(x.shape) for x in qkv)
+    differentiate(with_one_axis_of_heads, _heads(grad), qkv, _heads(output), lse.flatten(1, -2), gradients)
+    return gradients
+
+
+def merge_attentions(
+    attn_split: Tensor | Sequence[Tensor],
+    lse_split: Tensor | Sequence[Tensor],
+    write_lse: bool = True,
+    output_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Joins results of `memory_efficient_attention_partial`, given as lists or stacked."""
+    outs, lses = (x if isinstance(x, Tensor) else torch.stack(list(x)) for x in (attn_split, lse_split))
+    if outs.dim() not in (5, 6) or lses.shape != outs.shape[:2] + outs.shape[3:-1] + outs.shape[2:3]:
+        raise InputError(
+            "attn_split must have shape (parts, batch, tokens, [groups,] heads, dim), and lse_split (parts, "
+            f"batch, [groups,] heads, tokens), not {tuple(outs.shape)} and {tuple(lses.shape)}"
+        )
+    out, lse = merge(outs, lses.movedim(-1, 2).to(torch.promote_types(lses.dtype, torch.float32)))
+    lse = lse.movedim(1, -1).to(lses.dtype).contiguous()
+    return out.to(output_dtype or outs.dtype).contiguous(), lse if write_lse else None

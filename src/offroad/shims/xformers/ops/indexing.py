@@ -1,4 +1,4 @@
-"""xformers' small tensor functions, which programs import in one list with its attention."""
+"""xformers' functions on chosen rows."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,7 @@ from torch import Tensor
 
 from offroad.shims._common import overwrite
 
-
-def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
-    return x.unbind(dim)
+__all__ = KERNELS = ["index_select_cat", "scaled_index_add"]
 
 
 def scaled_index_add(
