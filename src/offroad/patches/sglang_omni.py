@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ def _vendor_works(module: str, kind: str, index: int | None) -> bool:
     return (
         capability in _FLASHINFER
         and "flashinfer_kvcache_attention" in names
-        and find_spec("flashinfer") is not None
+        and installed.is_real("flashinfer")
     )
 
 
