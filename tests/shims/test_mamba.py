@@ -243,7 +243,7 @@ def _decode(layer, tokens=1, batch=1):
 U, A, B = torch.ones(1, 4, 3), torch.ones(4, 2), torch.ones(1, 2, 3)
 X, DT = torch.ones(1, 3, 2, 4), torch.ones(1, 3, 2)
 ERRORS = {
-    "a complex A": lambda: scan(U, U, A.cfloat(), B, B),
+    "two items for each token": lambda: scan(U, U, A.cfloat(), B, B),
     r"delta must have shape \(1, 4, 3\)": lambda: scan(U, U[:, :2], A, B, B),
     "3 groups of C do not divide": lambda: scan(U, U, A, B, torch.ones(1, 3, 2, 3)),
     "u must have dtype": lambda: scan(U.double(), U, A, B, B),

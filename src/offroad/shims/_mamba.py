@@ -28,8 +28,6 @@ def _heads(call: _Scan) -> int:
     check = Checks(call)
     if not torch.compiler.is_compiling():  # Dynamo warns of its cache
         check.tensors()
-    if call.A.is_complex():
-        raise NotImplementedError("offroad does not support a complex A")
     check.shape("u", ["batch", "dim", "tokens"])
     batch, dim, tokens = call.u.shape
     check.shape("A", [dim, "state size"])
@@ -46,6 +44,46 @@ def _heads(call: _Scan) -> int:
     return max(counts) if max(counts) % min(counts) == 0 else dim
 
 
+def as_complex(matrix: Tensor) -> Tensor:
+    """Beside a complex A, a B or C that varies has each token's real and imaginary part side by side."""
+    if not isinstance(matrix, Tensor) or matrix.dim() < 3:
+        return matrix
+    if matrix.is_complex() or matrix.shape[-1] % 2:
+        raise InputError("with a complex A, a B or C that varies must be real, with two items for each token")
+    return torch.complex(matrix[..., ::2].float(), matrix[..., 1::2].float())
+
+
+def _complex_scan(call: _Scan, softplus: bool, span: int = 32) -> tuple[Tensor, Tensor]:
+    """The op is real, so this scans in torch: by doubling within `span` tokens, and then from span to span."""
+    batch, dim, tokens = call.u.shape
+    u, steps = (
+        call.u.float(),
+        call.delta.float() + (0 if call.delta_bias is None else call.delta_bias[:, None]),
+    )
+    steps = F.softplus(steps) if softplus else steps
+
+    def for_each_channel(x: Tensor, part: slice) -> Tensor:
+        if x.dim() == 2:
+            return x[..., None]
+        return x[:, None, :, part] if x.dim() == 3 else x[..., part].repeat_interleave(dim // x.shape[1], 1)
+
+    state, parts = call.A.new_zeros(batch, *call.A.shape), [u[..., :0]]
+    for part in (slice(start, start + span) for start in range(0, tokens, span)):
+        step = steps[:, :, None, part]
+        decays, states = (
+            (step * call.A[..., None]).exp(),
+            step * u[:, :, None, part] * for_each_channel(call.B, part),
+        )
+        for shift in (2**power for power in range((step.shape[3] - 1).bit_length())):
+            states = states + decays * F.pad(states[..., :-shift], (shift, 0))
+            decays = decays * F.pad(decays[..., :-shift], (shift, 0), value=1)
+        states = states + decays * state[..., None]
+        state = states[..., -1]
+        parts.append(2 * (states * for_each_channel(call.C, part)).sum(2).real)
+    y = torch.cat(parts, 2) + (0 if call.D is None else u * call.D[:, None])
+    return (y if call.z is None else y * F.silu(call.z.float())).to(call.u.dtype), state
+
+
 def selective_scan(
     u: Tensor,
     delta: Tensor,
@@ -60,6 +98,9 @@ def selective_scan(
     tokens_last: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Scan u (batch, dim, tokens). The result has that shape, and is contiguous only if `tokens_last`."""
+    if isinstance(A, Tensor) and A.is_complex():
+        _heads(call := _Scan(u, delta, A, as_complex(B), as_complex(C), D, z, delta_bias))
+        return _complex_scan(call, softplus)
     heads = _heads(_Scan(u, delta, A, B, C, D, z, delta_bias))
     batch, dim, tokens = u.shape
     split = (heads, dim // heads)

@@ -6,8 +6,15 @@ from torch import Tensor
 
 from offroad.ops.conv1d import conv1d
 from offroad.shims._conv import is_silu, whole_sequences
+from offroad.shims._conv_reference import causal_conv1d_ref, causal_conv1d_update_ref
 
-__all__ = ["causal_conv1d_fn", "causal_conv1d_ref", "causal_conv1d_update", "causal_conv1d_update_ref"]
+__all__ = [
+    "CausalConv1dFn",
+    "causal_conv1d_fn",
+    "causal_conv1d_ref",
+    "causal_conv1d_update",
+    "causal_conv1d_update_ref",
+]
 KERNELS = ["causal_conv1d_fn", "causal_conv1d_update"]
 
 
@@ -28,21 +35,6 @@ def causal_conv1d_fn(
     return results if return_final_states else results[0]
 
 
-def causal_conv1d_ref(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    initial_states: Tensor | None = None,
-    return_final_states: bool = False,
-    final_states_out: Tensor | None = None,
-    activation: str | None = None,
-    seq_idx: Tensor | None = None,
-) -> Any:
-    return causal_conv1d_fn(
-        x, weight, bias, seq_idx, initial_states, return_final_states, final_states_out, activation
-    )
-
-
 def causal_conv1d_update(
     x: Tensor,
     conv_state: Tensor,
@@ -60,12 +52,7 @@ def causal_conv1d_update(
     )[0]  # fmt: skip
 
 
-def causal_conv1d_update_ref(
-    x: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    cache_seqlens: Tensor | None = None,
-) -> Tensor:
-    return causal_conv1d_update(x, conv_state, weight, bias, activation, cache_seqlens)
+class CausalConv1dFn:
+    """Upstream's is an autograd Function. The op has its own gradient."""
+
+    apply = staticmethod(causal_conv1d_fn)

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from offroad.ops._checks import INTEGERS, Checks
 from offroad.ops._indexing import take_rows
+from offroad.shims._conv_reference import causal_conv1d_varlen_states_ref
 
-__all__ = KERNELS = ["causal_conv1d_varlen_states", "causal_conv1d_varlen_states_ref"]
+__all__ = ["causal_conv1d_varlen_states", "causal_conv1d_varlen_states_ref"]
+KERNELS = ["causal_conv1d_varlen_states"]
 
 
 class _Call(NamedTuple):
@@ -28,7 +30,3 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     start, length = check.spans("cu_seqlens", x.shape[0])
     position = length[:, None] + torch.arange(-state_len, 0, device=x.device)
     return torch.where(position[..., None] >= 0, take_rows(x, start[:, None] + position), 0).mT
-
-
-def causal_conv1d_varlen_states_ref(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
-    return causal_conv1d_varlen_states(x, cu_seqlens, state_len)

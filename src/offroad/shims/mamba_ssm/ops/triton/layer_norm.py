@@ -1,5 +1,6 @@
 """mamba-ssm's fused add and norm."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +9,23 @@ from torch import Tensor
 from offroad.shims import _add_norm
 from offroad.shims._add_norm import add_norm
 from offroad.shims._add_norm import add_norm_linear as layer_norm_linear_fn
+from offroad.shims._plain_norms import add_norm_ref
 
-__all__ = ["RMSNorm", "_layer_norm_fwd", "layer_norm_fn", "layer_norm_linear_fn", "rms_norm_fn"]
+__all__ = [
+    "LayerNormFn",
+    "LayerNormLinearFn",
+    "RMSNorm",
+    "_layer_norm_fwd",
+    "layer_norm_fn",
+    "layer_norm_linear_fn",
+    "layer_norm_ref",
+    "rms_norm_fn",
+    "rms_norm_ref",
+]
 KERNELS = ["layer_norm_fn", "layer_norm_linear_fn", "rms_norm_fn"]
+
+layer_norm_ref = partial(add_norm_ref, is_rms_norm=False)
+rms_norm_ref = partial(add_norm_ref, is_rms_norm=True)
 
 
 def layer_norm_fn(
@@ -74,6 +89,16 @@ def _layer_norm_fwd(
     )  # fmt: skip
     total = total if residual is not None else total.to(residual_dtype or x.dtype)
     return y, None, None, None, total, None, None, None
+
+
+class LayerNormFn:
+    """Upstream's is an autograd Function. The op has its own gradient."""
+
+    apply = staticmethod(layer_norm_fn)
+
+
+class LayerNormLinearFn:
+    apply = staticmethod(layer_norm_linear_fn)
 
 
 class RMSNorm(_add_norm.RMSNorm):

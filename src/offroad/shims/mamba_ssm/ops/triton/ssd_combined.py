@@ -14,8 +14,25 @@ from offroad.ops.ssm import ssm
 from offroad.shims._conv import check_rank, is_silu
 from offroad.shims._gated_norm import rmsnorm_fn
 from offroad.shims._mamba import Mamba2Layout, concat_mlp
+from offroad.shims._mamba_reference import (
+    mamba_conv1d_scan_ref,
+    mamba_split_conv1d_scan_ref,
+    ssd_chunk_scan_combined_ref,
+    ssd_selective_scan,
+)
 
-__all__ = KERNELS = ["mamba_chunk_scan_combined", "mamba_split_conv1d_scan_combined"]
+__all__ = [
+    "MambaChunkScanCombinedFn",
+    "MambaSplitConv1dScanCombinedFn",
+    "mamba_chunk_scan",
+    "mamba_chunk_scan_combined",
+    "mamba_conv1d_scan_ref",
+    "mamba_split_conv1d_scan_combined",
+    "mamba_split_conv1d_scan_ref",
+    "ssd_chunk_scan_combined_ref",
+    "ssd_selective_scan",
+]
+KERNELS = ["mamba_chunk_scan", "mamba_chunk_scan_combined", "mamba_split_conv1d_scan_combined"]
 
 
 def mamba_chunk_scan_combined(
@@ -51,6 +68,24 @@ def mamba_chunk_scan_combined(
         return results if return_final_states else y
     empty = (edges[1:] == edges[:-1]) & (edges[1:] > 0)  # such a sequence must not get its neighbour's state
     return *results, torch.where(spread(empty, each), 0, each).to(C.dtype)
+
+
+def mamba_chunk_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+) -> Tensor:
+    """Unlike the combined form, it does not clamp dt."""
+    return mamba_chunk_scan_combined(
+        x, dt, A, B, C, chunk_size, D, z, dt_bias, dt_softplus=dt_softplus, dt_limit=(-math.inf, math.inf)
+    )
 
 
 def mamba_split_conv1d_scan_combined(
@@ -101,3 +136,13 @@ def mamba_split_conv1d_scan_combined(
     if outproj_weight is not None:
         y = F.linear(y, outproj_weight, outproj_bias)
     return (y, final) if return_final_states else y
+
+
+class MambaChunkScanCombinedFn:
+    """Upstream's is an autograd Function. The op has its own gradient."""
+
+    apply = staticmethod(mamba_chunk_scan_combined)
+
+
+class MambaSplitConv1dScanCombinedFn:
+    apply = staticmethod(mamba_split_conv1d_scan_combined)
