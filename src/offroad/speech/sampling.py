@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from offroad.ops._murmur import WORD, murmur3
 from offroad.speech.options import LONGEST_WINDOW, Options
 
-_WORD = 0xFFFFFFFF
 _SGLANG_RAS_WINDOW, _FISH_RAS_WINDOW = 4, 10
 
 
@@ -36,29 +36,6 @@ def draws_residuals(options: Options) -> bool:
     return options.sampler == "fish" and options.top_k > 1
 
 
-def _times(x: Tensor, factor: int) -> Tensor:
-    """Modulo 2^32. The signed form of the factor keeps the product within int64."""
-    return x * (factor - (1 << 32) if factor >> 31 else factor) & _WORD
-
-
-def _rotated(x: Tensor, bits: int) -> Tensor:
-    return (x << bits | x >> (32 - bits)) & _WORD
-
-
-def murmur3(*words: Tensor) -> Tensor:
-    """MurmurHash3_x86_32, with a hash seed of 0, of 32-bit words held in int64 tensors that broadcast."""
-    state = torch.zeros_like(words[0])
-    for word in words:
-        state = (
-            _rotated(state ^ _times(_rotated(_times(word, 0xCC9E2D51), 15), 0x1B873593), 13) * 5 + 0xE6546B64
-            & _WORD
-        )
-    state = state ^ 4 * len(words)
-    state = _times(state ^ state >> 16, 0x85EBCA6B)
-    state = _times(state ^ state >> 13, 0xC2B2AE35)
-    return state ^ state >> 16
-
-
 def noise(seed: Tensor, step: Tensor, draws: range, ranks: int) -> Tensor:
     """Gumbel noise (draws, batch, ranks) that depends on each row's seed and step alone. Draw 0 is sglang-omni's."""
     draw = torch.arange(draws.start, draws.stop, device=seed.device)[:, None, None]
@@ -70,7 +47,7 @@ def noise(seed: Tensor, step: Tensor, draws: range, ranks: int) -> Tensor:
     )
     # Not every device has float64. Near 1, fp32 is exact enough only in the distance from 1.
     log = torch.where(
-        hashed >> 31 == 0, (hashed.float() / _WORD).log(), ((hashed - _WORD).float() / _WORD).log1p()
+        hashed >> 31 == 0, (hashed.float() / WORD).log(), ((hashed - WORD).float() / WORD).log1p()
     )
     return -(-log.clamp(-100, -(2.0**-32))).log()
 
