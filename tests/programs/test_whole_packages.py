@@ -16,6 +16,7 @@ PACKAGES = {
     "causal_conv1d": UPSTREAM / "conv",
     "fast_hadamard_transform": HOSTS / "hadamard",
     "fla": HOSTS / "fla",
+    "flashinfer": HOSTS / "flashinfer",
     "mamba_ssm": HOSTS / "mamba_ssm",
     "xformers": HOSTS / "xformers",
     "sageattention": HOSTS / "sageattention",

@@ -70,6 +70,14 @@ RECORDS = (
         includes={"sgl-kernel": ""},
     ),
     StandIn(
+        "flashinfer-python",
+        "0.6.18",
+        ("flashinfer",),
+        repositories=("flashinfer",),
+        brings=("einops",),
+        includes={"flashinfer": "", "flashinfer-cubin": "", "flashinfer-jit-cache": ""},
+    ),
+    StandIn(
         "causal-conv1d",
         "1.7.0",
         ("causal_conv1d",),
@@ -150,7 +158,6 @@ WITHOUT_STAND_IN = (
     ("faiss-gpu.*", ""),
     ("flash-attn-4", ""),
     ("flash-mla", "flash_mla"),
-    ("flashinfer.*", "flashinfer"),
     ("natten", "natten"),
     ("nvdiffrast", "nvdiffrast"),
     ("nvidia-cutlass.*", "cutlass"),

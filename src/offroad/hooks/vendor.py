@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -24,7 +25,7 @@ def apply(name: str, late: bool) -> None:
         return
     if name in stand_ins.BY_MODULE:
         versions.follow_real(name, vars(module).get("__version__"))
-    for row in _rows(module, name):
+    for row in (*_rows(module, name), *_stateful_rows(module, name)):
         patching.apply(row, rebind=late)
     if operators := getattr(shims.load(name), "OPERATORS", None):
         operators.offer()
@@ -51,7 +52,17 @@ def _rows(module: ModuleType, name: str) -> list[Patch]:
     ]
 
 
-def _supply(ours: object, original: None) -> object:
+def _stateful_rows(module: ModuleType, name: str) -> list[Patch]:
+    """An object's calls cannot be shared between the real class and ours, so the machine decides for all."""
+    shim = shims.load(name)
+    present = [each for each in getattr(shim, "STATEFUL", ()) if hasattr(module, each)]
+    if not present or (options.backend is None and import_module("torch").cuda.is_available()):
+        return []
+    reason = "the real one needs a CUDA device"
+    return [Patch(name, each, functools.partial(_supply, getattr(shim, each)), reason) for each in present]
+
+
+def _supply(ours: object, original: object) -> object:
     return ours
 
 

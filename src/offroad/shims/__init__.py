@@ -3,7 +3,8 @@
 A module's `__all__` is what it offers under the upstream name. `KERNELS` lists the functions to wrap
 when the real package is present, and `OLDER_KEYWORDS` what they read from `**kwargs`. `SUPPLIED`
 lists the names to add to a real module that lacks them, and `OPERATORS` what importing it adds to
-`torch.ops`. A package's `_trials.py` says how the real
+`torch.ops`. `STATEFUL` lists the classes, and the functions on their objects, that replace the real
+ones whole where there is no CUDA device. A package's `_trials.py` says how the real
 one's kernels are tried. Other modules with a leading underscore are shared helpers.
 """
 
