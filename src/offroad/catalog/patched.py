@@ -50,6 +50,11 @@ LOADING_MODELS = {
     "diffusers.models.modeling_utils": "ModelMixin",
     "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
 }
+# By module: its function that says whether FlashInfer is installed.
+ASKING_FOR_FLASHINFER = {
+    "diffusers.utils.import_utils": "is_flashinfer_available",
+    "vllm.utils.flashinfer": "has_flashinfer",
+}
 # By module: its class that reads `accelerator=`.
 LIGHTNING = {
     **{
@@ -132,6 +137,7 @@ ACTING_ON: dict[str, tuple[str, ...]] = {
     "offroad.patches.transformers.offloading": ("transformers.cache_utils",),
     "offroad.patches.transformers.pipelines": ("transformers.pipelines.base",),
     "offroad.jit.triton.custom_ops": ("torch.export._trace",),
+    "offroad.patches.flashinfer": tuple(ASKING_FOR_FLASHINFER),
     "offroad.patches.lightning": tuple(LIGHTNING),
     "offroad.patches.nvml": ("pynvml",),
     "offroad.patches.torchrun": ("torch.distributed.run",),

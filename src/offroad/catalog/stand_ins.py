@@ -76,6 +76,7 @@ RECORDS = (
         repositories=("flashinfer",),
         brings=("einops",),
         includes={"flashinfer": "", "flashinfer-cubin": "", "flashinfer-jit-cache": ""},
+        only_if_needed=True,
     ),
     StandIn(
         "causal-conv1d",
