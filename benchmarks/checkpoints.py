@@ -1,5 +1,7 @@
 """Models of real shapes with random weights, written for transformers and for llama.cpp."""
 
+import copy
+
 import numpy as np
 import torch
 import transformers
@@ -38,6 +40,14 @@ SHAPES = {
     ),
 }
 _ARCHITECTURES = {"llama": "llama", "qwen3_5_text": "qwen35", "qwen3_moe": "qwen3moe"}
+
+
+def narrowed(config):
+    """A model with the same caches, which fills them at a fraction of the cost."""
+    narrow = copy.deepcopy(config)
+    narrow.hidden_size = narrow.intermediate_size = narrow.moe_intermediate_size = 64
+    narrow.num_attention_heads = config.num_key_value_heads
+    return narrow
 
 
 def save_pretrained(config, dtype, folder):

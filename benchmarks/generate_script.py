@@ -27,9 +27,21 @@ def prefill(model, tokens):
     return seconds
 
 
+def filled_cache(model, tokens):
+    """As long as all but the last 16 tokens. A step's time does not depend on its values, so they repeat."""
+    cache = model(tokens[:, :16]).past_key_values
+    for layer in cache.layers:
+        if getattr(layer, "keys", None) is not None:
+            layer.keys, layer.values = (
+                x.repeat(1, 1, tokens.shape[1] // 16 - 1, 1) for x in (layer.keys, layer.values)
+            )
+    return cache
+
+
 def decode(model, tokens, steps):
     count, clock = steps + 1, Clock()  # the prompt gives the first token
-    model.generate(tokens, max_new_tokens=count, do_sample=False, streamer=clock)
+    past = {"cache": filled_cache(model, tokens)} if tokens.shape[1] > 16 else {}
+    model.generate(tokens, max_new_tokens=count, do_sample=False, streamer=clock, **past)
     return (clock[-1] - clock[1]) / steps
 
 

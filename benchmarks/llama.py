@@ -28,7 +28,6 @@ FORMATS = {
 }
 # By name: the batch, the prompt's tokens, and the steps to decode.
 STEPS = {"prefill": (1, 512, 0), "decode": (1, 16, 32), "batch-8": (8, 16, 32), "after-4096": (1, 4096, 32)}
-USUAL_STEPS = ["prefill", "decode", "batch-8"]
 
 
 def _ask(process, step):
@@ -39,13 +38,13 @@ def _ask(process, step):
     return float(line)
 
 
-def _race(folder, options, file, steps):
+def _race(folder, options, files, steps):
     """The best seconds of offroad and of llama.cpp for each step."""
     paths = os.pathsep.join(str(UPSTREAM / name) for name in ("ggml", "gguf"))
     theirs = os.environ | {"PYTHONPATH": paths, "LLAMA_CPP_LIB_PATH": str(ggml.FOLDER)}
     commands = [
         ([sys.executable, "-m", "offroad", "run", *options, HERE / "generate_script.py", folder], None),
-        ([sys.executable, HERE / "llama_script.py", file, str(torch.get_num_threads())], theirs),
+        ([sys.executable, HERE / "llama_script.py", *files, str(torch.get_num_threads())], theirs),
     ]
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -62,22 +61,25 @@ def _race(folder, options, file, steps):
 def print_table(words=()):
     sys.path.append(str(UPSTREAM / "gguf"))
     transformers.logging.disable_progress_bar()
-    shapes, formats = (
-        [name for name in table if name in words] or [*table] for table in (checkpoints.SHAPES, FORMATS)
+    shapes, formats, steps = (
+        [name for name in table if name in words] or [*table]
+        for table in (checkpoints.SHAPES, FORMATS, STEPS)
     )
-    steps = [name for name in STEPS if name in words] or USUAL_STEPS
     columns = [f"{step}: offroad; llama.cpp; speed" for step in steps]
     harness.print_heading(f"{TITLE}, milliseconds", "shape", "weights", *columns)
     for shape in shapes:
         config = checkpoints.SHAPES[shape]()
         with tempfile.TemporaryDirectory() as scratch:
+            checkpoints.save_gguf(
+                checkpoints.narrowed(config), "Q8_0", narrow := Path(scratch, "narrow.gguf")
+            )
             for name in formats:
                 dtype, options, kind = FORMATS[name]
                 folder, file = Path(scratch, str(dtype)), Path(scratch, "model.gguf")
                 if not folder.exists():
                     checkpoints.save_pretrained(config, dtype, folder)
                 checkpoints.save_gguf(config, kind, file)
-                times = _race(folder, options, file, steps)
+                times = _race(folder, options, (file, narrow), steps)
                 cells = [f"{ours * 1e3:,.1f}; {peer * 1e3:,.1f}; {peer / ours:.2f}x" for ours, peer in times]
                 harness.print_row(shape, name, *cells)
 

@@ -1,12 +1,15 @@
 """llama.cpp, through its C interface. It times what standard input asks for, with flash attention on and off.
 
-python llama_script.py FILE THREADS
+python llama_script.py FILE NARROW_FILE THREADS
+
+A long context is filled by the narrow model, whose caches have the same shapes.
 """
 
 import ctypes
 import json
 import sys
 import time
+from functools import cache
 
 import numpy as np
 from llama_cpp import llama_cpp as llama
@@ -30,7 +33,7 @@ def run(context, tokens, position, all_logits):
     return seconds
 
 
-def measure(model, threads, flash, batch, length, steps):
+def new_context(model, threads, flash, batch, length, steps):
     options = llama.llama_context_default_params()
     options.n_ctx, options.n_seq_max, options.n_batch = (
         batch * (length + steps + 1),
@@ -39,11 +42,29 @@ def measure(model, threads, flash, batch, length, steps):
     )
     options.n_threads = options.n_threads_batch = threads
     options.flash_attn_type = flash
-    context = llama.llama_init_from_model(model, options)
+    return llama.llama_init_from_model(model, options)
+
+
+@cache
+def state_after(model, threads, flash, length):
+    context = new_context(model, threads, flash, 1, length, 0)
+    run(context, np.random.randint(1000, 16000, (1, length)), 0, False)
+    state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(context, 0))()
+    llama.llama_state_seq_get_data(context, state, len(state), 0)
+    llama.llama_free(context)
+    return state
+
+
+def measure(model, narrow, threads, flash, batch, length, steps):
+    context = new_context(model, threads, flash, batch, length, steps)
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
     run(context, np.full((batch, 1), 1000), 0, False)  # as llama-bench warms up
     llama.llama_memory_clear(llama.llama_get_memory(context), True)
-    seconds = run(context, np.random.randint(1000, 16000, (batch, length)), 0, not steps)
+    filled = length - 16 if steps else 0
+    if filled:
+        state = state_after(narrow, threads, flash, filled)
+        assert llama.llama_state_seq_set_data(context, state, len(state), 0) == len(state)
+    seconds = run(context, np.random.randint(1000, 16000, (batch, length - filled)), filled, not steps)
     if steps:
         seconds = 0
         for step in range(steps):
@@ -54,14 +75,17 @@ def measure(model, threads, flash, batch, length, steps):
     return seconds
 
 
-def main(file, threads):
+def load(file):
+    model = llama.llama_model_load_from_file(file.encode(), llama.llama_model_default_params())
+    return model or sys.exit(f"llama.cpp cannot load {file}")
+
+
+def main(file, narrow_file, threads):
     llama.llama_log_set(_SILENCE, ctypes.c_void_p())
     llama.llama_backend_init()
-    model = llama.llama_model_load_from_file(file.encode(), llama.llama_model_default_params())
-    if not model:
-        sys.exit(f"llama.cpp cannot load {file}")
+    models = load(file), load(narrow_file)
     for line in sys.stdin:
-        print(min(measure(model, int(threads), flash, *json.loads(line)) for flash in (0, 1)), flush=True)
+        print(min(measure(*models, int(threads), flash, *json.loads(line)) for flash in (0, 1)), flush=True)
 
 
 if __name__ == "__main__":
