@@ -38,7 +38,10 @@ def first_rows(x: Tensor | None, count: int) -> Tensor | None:
 def overwrite(target: Tensor, values: Tensor) -> Tensor:
     """Write `values` over `target` wherever a raw kernel could. Returns a tensor with the right gradient."""
     if torch.compiler.is_compiling():
-        return target.copy_(values)
+        if not (torch.is_grad_enabled() and target.requires_grad and target.is_leaf):
+            return target.copy_(values)
+        target.detach().copy_(values.detach())
+        return values
     if target.is_inference():
         with torch.inference_mode():
             target.copy_(values)
