@@ -67,7 +67,7 @@ def test_a_usable_cuda_is_left_alone():
     """There is no GPU here, so torch is made to count one."""
     source = """
         import offroad, torch
-        torch.cuda.device_count, original = lambda: 1, torch.zeros
+        torch.cuda.device_count, torch.cuda.is_available, original = lambda: 1, lambda: True, torch.zeros
         for device in ("auto", "cuda"):
             offroad.install(device=device)
             rows = [row for row in offroad.report()["patches"] if row["target"].startswith("redirect")]

@@ -10,10 +10,12 @@ from offroad.base.devices import ACCELERATORS
 from offroad.doctor import checks, packages
 from offroad.jit import cache, toolchain
 from offroad.ops import _devices, _extension
+from offroad.probe import gpus
 from offroad.probe.identity import cpu_name
 
 
 def examine() -> dict[str, Any]:
+    gpus.announce()
     found = devices()
     types = list(dict.fromkeys(torch.device(row["device"]).type for row in found))
     results = [row for device in types for row in checks.self_checks(device)]

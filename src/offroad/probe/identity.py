@@ -36,6 +36,16 @@ def device_name(device: Any) -> str:
     return f"{getattr(found, 'name', device.type)}{capability}"
 
 
+def cuda_version() -> int | None:
+    """The newest CUDA that the driver runs, as 12040 for 12.4. Asking does not start it."""
+    with suppress(OSError, AttributeError):
+        version = ctypes.c_int()
+        library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+        library.cuDriverGetVersion(ctypes.byref(version))
+        return version.value
+    return None
+
+
 def driver(device: Any) -> str:
     if device.type == "cpu":
         return ""
@@ -43,12 +53,9 @@ def driver(device: Any) -> str:
     for path in devices.row(device.type).driver_files:
         with suppress(OSError):
             parts.append(Path(path).read_text(errors="replace").strip())
-    if device.type == "cuda":  # a container may hide /sys, or bring a newer library than the kernel's
-        with suppress(OSError, AttributeError):
-            version = ctypes.c_int()
-            library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-            library.cuDriverGetVersion(ctypes.byref(version))
-            parts.append(str(version.value))
+    # A container may hide /sys, or bring a newer library than the kernel's.
+    if device.type == "cuda" and (version := cuda_version()):
+        parts.append(str(version))
     return " ".join(filter(None, parts))
 
 

@@ -8,6 +8,7 @@ import torch
 
 from offroad.base import devices, options, process, report
 from offroad.ops import _devices
+from offroad.probe import gpus
 from offroad.redirect import callers, fallbacks
 
 # Whether torch is patched. Copies of the wrappers outlive `uninstall`.
@@ -30,11 +31,13 @@ def reset(enable: bool) -> None:
 def is_available(kind: str) -> bool:
     if kind == "cuda":
         # is_available() would start the driver, which breaks forks and fixes CUDA_VISIBLE_DEVICES.
-        return torch.cuda.device_count() > 0
+        return torch.cuda.device_count() > 0 and not gpus.fault()
     return _devices.count(kind) > 0
 
 
 def require(kind: str) -> None:
+    if kind == "cuda" and (why := gpus.fault()):
+        raise RuntimeError(f"the device cuda was asked for, but {why}")
     if not is_available(kind):
         raise RuntimeError(
             f"the device {kind} was asked for, but torch {torch.__version__} finds none; "
@@ -90,6 +93,8 @@ def _grant() -> bool:
     )
     claimed = True
     if options.device == "auto":
+        if process.ASKED not in os.environ:  # or a parent has said so
+            gpus.announce()
         os.environ[process.ASKED] = kind()
     for action in on_claim:
         action()

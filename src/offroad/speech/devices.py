@@ -7,6 +7,7 @@ import torch
 from offroad.base.devices import ACCELERATORS
 from offroad.base.errors import InputError
 from offroad.ops._devices import count, has_dtype
+from offroad.probe import gpus
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -16,12 +17,14 @@ IN_USE = threading.RLock()
 
 def choose_device(wanted: str | torch.device) -> torch.device:
     if wanted == "auto":
+        gpus.announce()
         return torch.device(next((kind for kind in ACCELERATORS if count(kind)), "cpu"))
     kind, colon, index = str(wanted).partition(":")
     if kind not in ("cpu", *ACCELERATORS) or (colon and not index.isdecimal()):
         raise InputError(f"device must be auto, cpu or one of {', '.join(ACCELERATORS)}, not {str(wanted)!r}")
     if int(index or 0) >= count(kind):
-        raise InputError(f"the device {wanted} is not available on this machine")
+        why = f": {fault}" if kind == "cuda" and (fault := gpus.fault()) else ""
+        raise InputError(f"the device {wanted} is not available on this machine{why}")
     return torch.device(wanted)
 
 
