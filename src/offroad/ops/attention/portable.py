@@ -14,7 +14,7 @@ from torch import Tensor
 from offroad.ops._indexing import put_where, sequence_of_tokens, spread
 from offroad.ops._library import save_fields, saved_fields
 from offroad.ops._modes import in_transform, needing_gradients, plain_torch
-from offroad.ops.attention import sdpa
+from offroad.ops.attention import decode, sdpa
 from offroad.ops.attention.call import FP8, LONGEST, Call
 from offroad.ops.attention.validate import Sequences, capacity, locate
 from offroad.ops.rotary.portable import rotate
@@ -47,6 +47,8 @@ def run(call: Call) -> tuple[Tensor, Tensor | None]:
     is_plain = _is_dense(call) and max(call.q.shape[1], call.k.shape[1]) <= LONGEST  # or `locate` refuses it
     if may_fuse and is_plain and (whole := sdpa.whole(call)) is not None:
         return whole, None
+    if may_fuse and not call.q.is_cpu and decode.takes(call, _most_gathered(call)):
+        return decode.run(call), None
     sequences = locate(call)
     if call.batch > 0 and call.k_new is not None and call.k.shape[0] > 0 and capacity(call) > 0:
         _append(call, sequences)
@@ -62,6 +64,10 @@ def run(call: Call) -> tuple[Tensor, Tensor | None]:
 
 def _score_budget(call: Call) -> int:
     return _SCORES_PER_BLOCK.get(call.q.device.type, _SCORES_PER_BLOCK_ELSEWHERE)
+
+
+def _most_gathered(call: Call) -> int:
+    return 8 * _score_budget(call)
 
 
 def _blocks(call: Call, sequences: Sequences) -> Iterator[_Block]:
@@ -278,7 +284,7 @@ def _attend_fused(call: Call, group: _Group, tokens: range) -> Tensor | None:
     part, heads, kv_heads = group.sequences, call.q.shape[-2], call.k.shape[-2]
     _, begin, end, keys, _ = _sight(call, group, tokens)
     elements = len(part.number) * len(keys) * max(heads * len(tokens), 2 * kv_heads * call.q.shape[-1])
-    if not 0 < elements <= 8 * _score_budget(call) or not sdpa.takes_masks(call):
+    if not 0 < elements <= _most_gathered(call) or not sdpa.takes_masks(call):
         return None
     key, dtype = _arange(keys, call.q), sdpa.working_dtype(call)
     keep = (key >= begin[..., None]) & (key < end[..., None])

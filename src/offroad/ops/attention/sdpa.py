@@ -17,7 +17,7 @@ def computes(call: Call) -> bool:
     if not call.q.is_cpu and max(call.batch, call.q.shape[-2]) > _MOST_PROGRAMS:
         return False
     # Fused kernels scale after they mask.
-    return is_plain and call.q.dtype != FP8 and call.score_scale > 0 and not call.q.is_meta
+    return is_plain and call.q.dtype != FP8 and call.score_scale > 0
 
 
 def working_dtype(call: Call) -> torch.dtype:
@@ -85,11 +85,15 @@ def can_mask(q: Tensor, k: Tensor) -> bool:
     return not q.is_cpu or bool((q.sum() + k.sum()).isfinite())
 
 
-def masked(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, scale: float) -> Tensor:
-    """(batch, heads, tokens, dim), from q (batch, kv_heads, group * tokens, dim) and keep (batch, tokens, keys)."""
+def masked(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, scale: float, all_see: bool = False) -> Tensor:
+    """(batch, heads, tokens, dim), from q (batch, kv_heads, group * tokens, dim) and keep (batch, tokens, keys).
+
+    The mask is passed even if it hides nothing: without one, bf16 on MPS is wrong before torch 2.11.
+    """
     batch, tokens, _ = keep.shape
     # Devices differ on a row with no key, so it is shown all of them and zeroed afterwards.
-    sees = keep.any(-1, keepdim=True)
-    mask = (keep | ~sees).repeat(1, q.shape[2] // tokens, 1)[:, None]
+    is_blind = None if all_see else ~keep.any(-1, keepdim=True)
+    mask = (keep if is_blind is None else keep | is_blind).repeat(1, q.shape[2] // tokens, 1)[:, None]
     out = scaled_dot_product_attention(_aligned(q), _aligned(k), _aligned(v), mask, scale=scale)
-    return torch.where(sees[:, None], out.reshape(batch, -1, tokens, v.shape[-1]), 0)
+    out = out.reshape(batch, -1, tokens, v.shape[-1])
+    return out if is_blind is None else out.masked_fill(is_blind[:, None], 0)

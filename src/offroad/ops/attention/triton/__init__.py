@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from offroad.base import devices, options
+from offroad.ops import _devices
 from offroad.ops._modes import in_transform, needing_gradients
-from offroad.ops.attention import validate
+from offroad.ops.attention import decode, sdpa, validate
 from offroad.ops.attention.call import FP8, Call
 
 _LARGEST_HEAD = 256
 _MOST_ROWS = 1 << 30  # of (sequence, token, head), so that programs can be counted in 32 bits
+_TENSOR_CORES_GAIN = 8  # a T4's rate with them over its rate in fp32
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 # By device, dtype and head sizes: how the self-check failed, or None.
@@ -42,7 +44,23 @@ def declines(call: Call) -> str | None:
         return f"it needs a GPU, but the tensors are on {q.device.type}"
     if not _is_installed():
         return "Triton is not installed"
-    return unsupported(call) or (None if q.is_cpu else _selfcheck_fault(call))
+    if reason := unsupported(call):
+        return reason
+    if options.backend != "triton" and _devices.predates_ampere(q.device) and _suits_sdpa(call):
+        return "below capability 8.0 it uses no tensor cores, so SDPA is faster for a prefill"
+    return None if q.is_cpu else _selfcheck_fault(call)
+
+
+def _suits_sdpa(call: Call) -> bool:
+    """A prefill that a fused kernel takes, unless that would read a cache which may be nearly empty."""
+    queries = min(call.q.shape[-3], call.max_seqlen_q or _MOST_ROWS)
+    knows_keys = call.seqlens_k is None or call.max_seqlen_k is not None
+    return (
+        queries > decode.MOST_QUERIES
+        and (knows_keys or decode.reach(call) <= _TENSOR_CORES_GAIN * queries)
+        and sdpa.computes(call)
+        and sdpa.takes_masks(call)
+    )
 
 
 def unsupported(call: Call) -> str | None:
