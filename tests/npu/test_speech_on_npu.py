@@ -29,10 +29,9 @@ def test_a_cloned_voice(monkeypatch):
 
 
 def test_draws_equal_those_of_the_cpu():
-    voices = (
-        speaker(dtype="float32", weights="int4"),
-        Speaker(CHECKPOINT, device="cpu", dtype="float32", weights="int4"),
-    )
+    with pytest.warns(RuntimeWarning, match="no float32 product with int4 weights on npu"):
+        there = speaker(dtype="float32", weights="int4")
+    voices = there, Speaker(CHECKPOINT, device="cpu", dtype="float32", weights="int4")
     got, want = (voice.speak("Hello there.", sampler="fish", seed=5, max_frames=2) for voice in voices)
     torch.testing.assert_close(got, want, atol=1e-3, rtol=0)
 

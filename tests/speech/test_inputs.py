@@ -13,7 +13,7 @@ from support.speech import CHECKPOINT, FOLDER, encode, speaker, synthesizer
 from offroad.speech import Reference, Speaker, text
 from offroad.speech.fish import checkpoint, config
 from offroad.speech.fish.codec import Codec
-from offroad.speech.fish.model import Model
+from offroad.speech.fish.model import EMBEDDINGS, Model
 
 
 @pytest.mark.parametrize(
@@ -296,3 +296,22 @@ def test_a_loaded_model_outlives_its_files(copy):
         assert (speaker.speak("Hello.", [], **options) == before).all()
     with pytest.raises(ValueError, match=r"codec\.pth has changed"):
         speaker._synthesizer.codec.encoder()
+    with pytest.raises(ValueError, match=r"safetensors has changed"):
+        speaker.speak("Quite new words.", [], **options)
+    with pytest.warns(match="chunk"):
+        assert (speaker.speak("Hello.", [], **options) == before).all()
+
+
+@pytest.mark.filterwarnings("ignore:chunk")
+def test_the_text_embeddings_stay_in_a_file_that_may_be_replaced(copy, monkeypatch):
+    asked, read = [], checkpoint.Checkpoint.tensor
+    monkeypatch.setattr(
+        checkpoint.Checkpoint, "tensor", lambda self, name: asked.append(name) or read(self, name)
+    )
+    loaded, options = Speaker(copy, dtype="float32"), {"seed": 1, "max_frames": 2}
+    assert asked and EMBEDDINGS not in asked
+    want = Speaker(copy, dtype="float32").speak("Quite new words.", [], **options)
+    for file in copy.glob("*.safetensors"):
+        file.unlink()
+        file.write_bytes(b"")
+    assert (loaded.speak("Quite new words.", [], **options) == want).all()

@@ -136,9 +136,7 @@ class Runner:
             )
 
         codes, held = model.frame(self.hidden[rows], self.first_codes[rows], choose), self.lengths[rows]
-        hidden = self._hidden(
-            model.embed(codes[:, 0] + config.first_semantic, codes)[:, None], rows, held, bounds
-        )[:, 0]
+        hidden = self._hidden(model.embed_frames(codes)[:, None], rows, held, bounds)[:, 0]
         self.lengths[rows] = held + 1
         return torch.cat([codes, self._draw_first_codes(rows, hidden, bounds)[:, None]], 1)
 

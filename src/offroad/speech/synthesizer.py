@@ -18,7 +18,7 @@ from offroad.speech.encodings import Encodings
 from offroad.speech.engine import Engine
 from offroad.speech.fish import checkpoint
 from offroad.speech.fish.codec import Codec
-from offroad.speech.fish.model import QUANTIZED, Model
+from offroad.speech.fish.model import EMBEDDINGS, QUANTIZED, Model
 from offroad.speech.fish.prompt import Prompter
 from offroad.speech.options import Options
 from offroad.speech.scheduler import Column, Frame, Request
@@ -72,7 +72,9 @@ class Synthesizer:
         self._context = min(config.positions, _LONGEST_CONTEXT)
         with devices.IN_USE:
             self.codec.decoder()
-            self.engine = Engine(Model(config, files.tensor, place, precision, weights, self._context), slots)
+            rows = files.rows(EMBEDDINGS) if place.type == "cpu" and hasattr(os, "pread") else None
+            loaded = Model(config, files.tensor, place, precision, weights, self._context, rows)
+            self.engine = Engine(loaded, slots)
         self.encodings = Encodings(self.codec, config.codebook_size)
 
     def script(self, text: str, voices: Sequence[Reference | Codes], options: Options) -> Script:
@@ -130,6 +132,7 @@ class Synthesizer:
                 heard, self._context - len(system) - len(turn) - min(options.max_frames, self._context // 2)
             )
             prompt = [*system, *(column for earlier in heard for column in earlier), *turn]
+            self.engine.model.prepare(column[0] for column in prompt)
             request = Request(
                 prompt, options, seed + number, min(options.max_frames, self._context - len(prompt))
             )

@@ -1,9 +1,11 @@
-"""The linear op in torch, for any device. Weights are widened some rows at a time."""
+"""The linear op in torch, for any device. Weights that it has no kernel for are widened some rows at a time."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from offroad.ops._modes import in_transform, needing_gradients
+from offroad.ops.linear import packed
 from offroad.ops.linear.call import Call, empty_results, split_rows
 from offroad.ops.linear.rounding import Quantized
 
@@ -14,12 +16,12 @@ _ITEMS_AT_ONCE_ELSEWHERE = 1 << 25
 def run(call: Call) -> tuple[Tensor]:
     if call.offsets is not None:
         return (_run_experts(call),)
-    x, weight, bias = call.x, call.weight, call.bias
-    if call.gate is not None:
-        x = (x * functional.silu(call.gate.float())).to(x.dtype)
+    x, weight, bias = packed.gated(call.x, call.gate), call.weight, call.bias
     dtype = call.dtype or x.dtype
     if x.dtype == weight.dtype == dtype and (bias is None or bias.dtype == dtype):
         return (functional.linear(x, weight, bias),)
+    if packed.takes_int8(call) and not (needing_gradients(call) or in_transform()):
+        return (packed.finished(packed.int8_product(x, call), bias, dtype),)
 
     # Most CPUs multiply halves slowly. Elsewhere, int8 weights go at the speed of the precision asked for.
     precision = x.dtype if call.scales is not None and x.dtype == dtype and not x.is_cpu else torch.float32
@@ -27,7 +29,7 @@ def run(call: Call) -> tuple[Tensor]:
     step = max(_ITEMS_AT_ONCE.get(x.device.type, _ITEMS_AT_ONCE_ELSEWHERE) // x.shape[1], 1)
     starts = range(0, max(weight.shape[0], 1), step)
     y = torch.cat([x @ _widened(call, slice(first, first + step), precision).T for first in starts], 1)
-    return ((y if bias is None else y + bias).to(dtype),)
+    return (packed.finished(y, bias, dtype),)
 
 
 def _widened(call: Call, rows: slice, precision: torch.dtype) -> Tensor:

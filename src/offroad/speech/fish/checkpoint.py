@@ -1,9 +1,13 @@
 """Finds a checkpoint's files, checks them, and reads them a tensor at a time. Nothing in them is run."""
 
 import json
+import math
 import os
 import pickle
 import re
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from offroad.base.errors import InputError
+from offroad.ops.linear.rounding import _new_codes
 from offroad.speech.fish import config
 from offroad.speech.fish.config import Shapes
 
@@ -70,6 +75,32 @@ def check_layout(what: str, found: Shapes, wanted: Shapes) -> None:
         raise InputError(f"{what} has a tensor that the model has no place for, {extra[0]}")
 
 
+class Rows:
+    """A table that stays in its file, since few of its rows are ever used. Each is read once, and kept.
+
+    The file is held open, so it may be deleted or have another moved into its place.
+    """
+
+    def __init__(
+        self, path: Path, start: int, width: int, dtype: torch.dtype, check: Callable[[os.stat_result], None]
+    ) -> None:
+        self._file, self._start, self._dtype, self._check = os.open(path, os.O_RDONLY), start, dtype, check
+        weakref.finalize(self, os.close, self._file)
+        self._size = width * dtype.itemsize
+        self._kept: dict[int, bytes] = {}
+
+    def fetch(self, rows: Iterable[int]) -> None:
+        new = set(rows) - self._kept.keys()
+        if found := {row: os.pread(self._file, self._size, self._start + row * self._size) for row in new}:
+            self._check(os.fstat(self._file))
+            self._kept |= found
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        self.fetch(numbers := rows.tolist())
+        values = bytearray().join(self._kept[row] for row in numbers)
+        return torch.frombuffer(values, dtype=self._dtype).view(len(numbers), -1)
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -105,17 +136,24 @@ class Checkpoint:
     def tensor(self, name: str) -> Tensor:
         """Read, not mapped: a process that maps a file ends with SIGBUS if the file is then copied over."""
         path, entry, start = self._files[name]
-        tensor = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="cpu")
+        dtype = _DTYPES[entry["dtype"]]
+        # On huge pages: faulting small ones in takes longer than the reading.
+        memory = _new_codes(math.prod(entry["shape"]), dtype.itemsize, torch.device("cpu")).view(-1)
         self._check_unchanged(path)
         with open(path, "rb") as file:
             file.seek(start + entry["data_offsets"][0])
-            file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+            file.readinto(memory.numpy().data)
         self._check_unchanged(path)
-        return tensor
+        return memory.view(dtype).view(entry["shape"])
 
-    def _check_unchanged(self, path: Path) -> None:
+    def rows(self, name: str) -> Rows:
+        path, entry, start = self._files[name]
+        first, check = start + entry["data_offsets"][0], partial(self._check_unchanged, path)
+        return Rows(_existing(path), first, entry["shape"][1], _DTYPES[entry["dtype"]], check)
+
+    def _check_unchanged(self, path: Path, status: os.stat_result | None = None) -> None:
         """Parts of two checkpoints must not meet in one model."""
-        status = _existing(path).stat()
+        status = status or _existing(path).stat()
         stamp = status.st_size, status.st_mtime_ns
         if self._stamps.setdefault(path, stamp) != stamp:
             raise InputError(f"{path} has changed since the model was loaded, so load the model again")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from offroad.ops.attention import attention
 from offroad.ops.linear import linear
+from offroad.ops.linear.packed import Int4
 from offroad.ops.linear.rounding import Quantized
 from offroad.ops.norm import norm
 from offroad.speech.fish.config import Stack
@@ -39,7 +40,7 @@ class Block(nn.Module):
             [source(f"{prefix}.attention.{name}_norm.weight") for name in "qk"] if sizes.qk_norm else []
         )
 
-    def matrices(self) -> list[Tensor | Quantized]:
+    def matrices(self) -> list[Tensor | Quantized | Int4]:
         return [self.qkv, self.output, self.gate, self.up, self.down]
 
     def forward(
