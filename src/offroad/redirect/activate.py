@@ -15,6 +15,7 @@ from offroad.redirect import (
     graphs,
     loading,
     modules,
+    narrowing,
     operators,
     queries,
     refusals,
@@ -83,6 +84,7 @@ def _stop() -> None:
         config.cache_key_tag = config.cache_key_tag.removesuffix(_tag())  # type: ignore[attr-defined]
     os.environ.pop(process.ASKED, None)
     target.reset(enable=False)
+    narrowing.stop()
     _refresh_dynamo()
 
 

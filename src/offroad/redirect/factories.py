@@ -11,7 +11,7 @@ from torch.jit import _builtins
 from torch.overrides import handle_torch_function, has_torch_function_unary
 from torch.utils import _device
 
-from offroad.redirect import callsites, sides, tensors, transfers
+from offroad.redirect import callsites, narrowing, sides, tensors, transfers
 from offroad.redirect.swaps import Function, Swaps
 
 REASON = "device= in factories, and the default device"
@@ -65,6 +65,10 @@ def _convert(data: Any, made: Any, device: Any, named_cuda: bool) -> Any:
     return transfers.to_cuda(data, made) if sides.default is sides.DEVICE else sides.mark(made, sides.HOST)
 
 
+def _first(args: Any, kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get("data", kwargs.get("obj", kwargs.get("input")))
+
+
 def _function(name: str, public: list[Any], original: Function) -> Function:
     """`public` holds what the program knows this function as."""
     like, from_data, may_warn = name in _LIKE, name in _FROM_DATA, name.startswith(_WARNING)
@@ -77,6 +81,8 @@ def _function(name: str, public: list[Any], original: Function) -> Function:
         if _in_mode() or (like and args and has_torch_function_unary(args[0])):
             return handle_torch_function(public[0], args[:1] if like else (), *args, **kwargs)
         device, named_cuda = _destination(kwargs) if kwargs else (None, False)
+        if narrowing.kind:
+            narrowing.factory(kwargs, _first(args, kwargs) if follows or from_data else None)
         has_out = "out" in kwargs and kwargs["out"] is not None
         if may_warn or has_out:
             made = callsites.call(sys._getframe().f_back, original, args, kwargs)
@@ -85,9 +91,7 @@ def _function(name: str, public: list[Any], original: Function) -> Function:
         if type(made) is not Tensor and isinstance(made, Proxy) and made.node.target is original:
             made.node.target = public[0]
         elif from_data and kwargs.get("copy") is not False:
-            return _convert(
-                args[0] if args else kwargs.get("data", kwargs.get("obj")), made, device, named_cuda
-            )
+            return _convert(_first(args, kwargs), made, device, named_cuda)
         elif has_out or from_data:
             return made
         elif device is not None:
@@ -108,6 +112,8 @@ def _method(name: str, original: Function) -> Function:
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         device = _destination(kwargs)[0] if kwargs else None
+        if narrowing.kind and name != "new":
+            narrowing.factory(kwargs, self)
         if may_warn:
             made = callsites.call(sys._getframe().f_back, original, (self, *args), kwargs)
         else:

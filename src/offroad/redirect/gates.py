@@ -31,11 +31,21 @@ def _opens(error: str, is_request: bool = False) -> bool:
     return True
 
 
+def _stands_in(kind: Any) -> bool:
+    """Whether that kind of device is the one that stands in for CUDA."""
+    target = _target()
+    if kind == target.kind():
+        return True
+    if kind == "cpu" and not target.torch.compiler.is_compiling() and (gate := callers.outside_torch()):
+        advice.note_closed_gate(gate, target.kind())
+    return False
+
+
 def is_cuda(tensor: Any, error: str) -> Any:
     truth, target = tensor.is_cuda, _target()
     if truth or target is None:
         return truth
-    return getattr(getattr(tensor, "device", None), "type", None) == target.kind() and _opens(error)
+    return _stands_in(getattr(getattr(tensor, "device", None), "type", None)) and _opens(error)
 
 
 def device(value: Any, name: str, error: str) -> Any:
@@ -44,8 +54,8 @@ def device(value: Any, name: str, error: str) -> Any:
     if target is None:
         return value
     if isinstance(value, str):
-        return name if value.partition(":")[0] == target.kind() and _opens(error) else value
-    if isinstance(value, target.torch.device) and value.type == target.kind() and _opens(error):
+        return name if _stands_in(value.partition(":")[0]) and _opens(error) else value
+    if isinstance(value, target.torch.device) and _stands_in(value.type) and _opens(error):
         return target.torch.device(name)
     return value
 

@@ -61,7 +61,13 @@ def _starting(original: Function) -> Function:
     return _lazy_init
 
 
+def _on_claim() -> None:
+    if target.kind() != "cpu":
+        advice.note_accelerator(target.kind())
+
+
 def patch(swaps: Swaps) -> None:
+    target.on_claim.append(_on_claim)
     swaps.on_undo(advice.start())
     swaps.wrap(torch.cuda, "_lazy_init", _starting)
     swaps.wrap(torch.cuda, "_is_compiled", _is_compiled)

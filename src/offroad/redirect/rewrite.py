@@ -39,7 +39,7 @@ def compiled(source: bytes, filename: str) -> CodeType | None:
             tree = ast.parse(source, filename)
             rewriter = _Rewriter(tree)
             rewriter.run()
-            if _MAY_BE_TOLD.search(source):
+            if rewriter.changed or _MAY_BE_TOLD.search(source):
                 rewriter.note_exits()
             if not (lines := rewriter.changed):
                 return None

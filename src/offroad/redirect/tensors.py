@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import has_torch_function_unary
 
-from offroad.redirect import callsites, sides, target, transfers
+from offroad.redirect import callsites, narrowing, sides, target, transfers
 from offroad.redirect.sides import DEVICE, EITHER
 from offroad.redirect.swaps import Function, Swaps
 
@@ -17,7 +17,7 @@ REASON = ".cuda(), .to(), pinned memory and torch.cuda's tensor types"
 
 _TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 # Their results are on the side of their tensors.
-_STAYING = ("half", "bfloat16", "float", "double", "long", "int", "clone", "__deepcopy__")
+_STAYING = ("half", "bfloat16", "float", "long", "int", "clone", "__deepcopy__")
 _ANSWERS: dict[str, str] = {}
 _dtype = torch.dtype
 _in_mode = torch._C._is_torch_function_mode_enabled
@@ -39,11 +39,17 @@ def skips_pinning() -> bool:
     return target.enabled and not _can_pin(target.kind()) and target.claim()
 
 
-def _casting(original: Function, self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _casting(original: Function, self: Any, args: Any, kwargs: dict[str, Any], depth: int = 1) -> Any:
     """torch warns when a cast drops imaginary parts, and is to name the line that called the wrapper."""
     if type(self) is Tensor and not _in_mode() and self.is_complex():
-        return callsites.call(sys._getframe(1).f_back, original, (self, *args), kwargs)
+        return callsites.call(sys._getframe(depth).f_back, original, (self, *args), kwargs)
     return original(self, *args, **kwargs)
+
+
+def _moving(original: Function, self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if narrowing.kind:
+        self, args, kwargs = narrowing.move(self, args, kwargs)
+    return _casting(original, self, args, kwargs, depth=2)
 
 
 def _to(original: Function) -> Function:
@@ -67,15 +73,15 @@ def _to(original: Function) -> Function:
                         )
                 return transfers.finish(self, moved, asked)
         if stays:
-            moved = _casting(original, self, args, kwargs)
+            moved = _moving(original, self, args, kwargs)
             return moved if moved is self else sides.inherit(moved, self)
         if (device := sides.translate(asked)) is asked:
-            moved = _casting(original, self, args, kwargs)
+            moved = _moving(original, self, args, kwargs)
             # A mode or a subclass has called this function again, and that call has finished the transfer.
             return moved if has_torch_function_unary(self) else transfers.finish(self, moved, asked)
         if args:
-            return transfers.to_cuda(self, _casting(original, self, (device, *args[1:]), kwargs))
-        return transfers.to_cuda(self, _casting(original, self, args, kwargs | {"device": device}))
+            return transfers.to_cuda(self, _moving(original, self, (device, *args[1:]), kwargs))
+        return transfers.to_cuda(self, _moving(original, self, args, kwargs | {"device": device}))
 
     return to
 
@@ -120,6 +126,16 @@ def _staying(original: Function) -> Function:
         return made if made is self else sides.inherit(made, self)
 
     return staying
+
+
+def _double(original: Function) -> Function:
+    def double(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if narrowing.kind and narrowing.cast(self, torch.float64) is not torch.float64:
+            return self.float(*args, **kwargs)
+        made = _casting(original, self, args, kwargs)
+        return made if made is self else sides.inherit(made, self)
+
+    return double
 
 
 def _type_as(original: Function) -> Function:
@@ -190,6 +206,8 @@ def _type(original: Function) -> Function:
         known, host = _legacy(dtype)
         if host is not None:
             return self.to("cuda", host.dtype, non_blocking, **kwargs)
+        if narrowing.kind and type(known) is _dtype:
+            known = narrowing.cast(self, known)
         moved = _casting(original, self, (known, non_blocking), kwargs)
         if type(dtype) is _dtype:
             return moved if moved is self else sides.inherit(moved, self)
@@ -219,11 +237,12 @@ def _set_default_tensor_type(original: Function) -> Function:
 
 def patch(swaps: Swaps) -> None:
     moves = {"to": _to, "cuda": _cuda, "cpu": _cpu, "type": _type, "type_as": _type_as, "numpy": _numpy}
-    for name, replace in {**moves, **dict.fromkeys(_STAYING, _staying), "pin_memory": _pin}.items():
+    casts = dict.fromkeys(_STAYING, _staying) | {"double": _double}
+    for name, replace in {**moves, **casts, "pin_memory": _pin}.items():
         swaps.wrap(Tensor, name, replace)
     swaps.wrap(FunctionalTensor, "cuda", _traced_cuda)
     swaps.wrap(FunctionalTensor, "cpu", _cpu)
-    target.on_claim.append(sides.on_claim)
+    target.on_claim += [sides.on_claim, narrowing.start]
     swaps.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
     for name in (f"{name}Tensor" for name in _TYPES):
         fields = {

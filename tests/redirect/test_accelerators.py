@@ -1,0 +1,131 @@
+"""A program whose CUDA requests go to the emulated npu, or whose GPU torch cannot use."""
+
+import pytest
+from support.processes import OFFROAD, ROOT, hosted, python, run, write
+
+TESTS = {"PYTHONPATH": ROOT / "tests"}
+
+
+def test_float64_becomes_float32_with_one_warning():
+    source = """
+        import numpy, offroad, pytest, torch
+        from support import npu
+
+        npu.start()
+        wide, array = torch.arange(4.0).double(), numpy.arange(4.0)
+        with pytest.raises(npu.Fault):  # it has not asked for CUDA, and may be ready for this
+            wide.to("npu")
+        x = torch.arange(4.0).cuda()
+        for made in (
+            wide.cuda(), wide.to("cuda"), wide.to(x.device), wide.to(device=0), wide.to("cuda", torch.float64),
+            wide.float().to("cuda", dtype=torch.double), wide.type(torch.cuda.DoubleTensor), wide.type_as(x),
+            x.double(), x.to(torch.float64), x.to(float), x.to(dtype=torch.float64, copy=True), x.type(torch.float64),
+            torch.arange(4, dtype=torch.float64, device="cuda"), torch.arange(4, dtype=float, device=x.device),
+            torch.tensor(array, device="cuda"), torch.tensor(list(array), device="cuda"),
+            torch.as_tensor(wide, device="cuda"), torch.as_tensor(x, dtype=torch.float64),
+            torch.zeros_like(wide, device="cuda") + x, torch.zeros_like(x, dtype=torch.float64) + x,
+            x.new_zeros(4, dtype=torch.float64) + x, wide.new_zeros(4, device="cuda") + x,
+        ):
+            assert (made.device.type, made.dtype, made.tolist()) == ("npu", torch.float32, [0, 1, 2, 3])
+        with torch.device("cuda"):
+            assert torch.ones(2, dtype=torch.float64).dtype == torch.float32
+        for layer in (torch.nn.Linear(2, 2).double().cuda(), torch.nn.Linear(2, 2).to("cuda", torch.float64).double()):
+            assert (layer.weight.device.type, layer.weight.dtype) == ("npu", torch.float32)
+        for kept in (x.cpu().double(), x.to("cpu", torch.float64), x.to(wide), torch.tensor(array), wide.to("cpu")):
+            assert kept.is_cpu and kept.dtype == torch.float64
+        offroad.uninstall()
+        with pytest.raises(npu.Fault):
+            x.double()
+    """
+    (line,) = [line for line in hosted(source, env=TESTS).stderr.splitlines() if "float64" in line]
+    assert line.startswith("<string>:11: RuntimeWarning") and "--device cpu" in line
+
+
+FAILURES = """
+import os, sys, threading, torch
+from support import npu
+
+npu.start()
+host, there = torch.ones(2), torch.ones(2).cuda()
+
+def mixed():
+    host + there
+
+def in_a_thread():
+    thread = threading.Thread(target=mixed)
+    thread.start(), thread.join()
+
+def in_an_op():
+    import flash_attn
+    flash_attn.flash_attn_func(there.view(1, 1, 1, 2), host.view(1, 1, 1, 2), host.view(1, 1, 1, 2))
+
+def gate():
+    assert host.is_cuda
+
+def exiting_gate():
+    if host.device.type != "cuda":
+        raise SystemExit("no")
+
+def passing_gate():
+    assert host.is_cuda or host.is_cpu
+
+def unrelated():
+    passing_gate()
+    raise KeyError
+
+for case in (mixed, in_a_thread, in_an_op, gate, exiting_gate, unrelated, passing_gate):
+    print("case", case.__name__, file=sys.stderr, flush=True)
+    if not os.fork():
+        case()
+        break
+    os.wait()
+"""
+
+
+def test_a_failure_over_tensors_on_two_devices_names_the_remedy(tmp_path):
+    stderr = run(OFFROAD, "run", write(tmp_path, {"main.py": FAILURES}) / "main.py", env=TESTS).stderr
+    said = {part.split()[0]: part.count("--device cpu") for part in f"\n{stderr}".split("\ncase ")[1:]}
+    advised = dict.fromkeys(("mixed", "in_a_thread", "in_an_op", "gate", "exiting_gate"), 1)
+    assert said == advised | {"unrelated": 0, "passing_gate": 0}, stderr
+    assert "main.py:20 was shown the CPU" in stderr
+
+
+def test_a_gpu_that_torch_cannot_use_counts_as_none():
+    source = """
+        import offroad, pytest, torch
+        torch.cuda.device_count = lambda: 1  # what NVML answers
+        with pytest.raises(RuntimeError, match="cuda was asked for, but torch .* was built without CUDA"):
+            offroad.install(device="cuda")
+        offroad.install()
+        assert torch.ones(2).cuda().is_cpu and torch.ones(2, device="cuda").is_cpu
+    """
+    (line,) = [line for line in python(source).stderr.splitlines() if line.startswith("offroad:")]
+    assert "the GPU is not used" in line and "built without CUDA" in line
+
+
+@pytest.mark.parametrize(
+    ("driver", "capabilities", "targets", "why"),
+    [
+        (12040, [(8, 6)], "sm_75 sm_80", "needs a driver for CUDA 13.0, and this one is for 12.4"),
+        (13000, [(6, 1)], "sm_75 sm_80 compute_120", "no code for the card, which is sm_61"),
+        (13000, [(12, 0)], "sm_80 sm_90", "sm_120"),
+        (13000, [(12, 0)], "sm_80 compute_90", None),
+        (13010, [(8, 9)], "sm_75 sm_86 sm_90a", None),
+        (13000, [(6, 1), (9, 0)], "sm_90a", None),
+        (None, [], "sm_90", None),
+    ],
+)
+def test_only_what_is_certain_rules_a_gpu_out(driver, capabilities, targets, why, monkeypatch):
+    import torch
+
+    from offroad.ops import _devices
+    from offroad.probe import gpus, identity
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: targets, raising=False)
+    monkeypatch.setattr(identity, "cuda_version", lambda: driver)
+    monkeypatch.setattr(gpus, "cards", lambda: [gpus.Card("card", each) for each in capabilities])
+    assert why in gpus.fault() if why else gpus.fault() is None
+    assert _devices.count("cuda") == (why is None)
