@@ -1,6 +1,6 @@
 """What `--report` prints."""
 
-from support.processes import hosted, install
+from support.processes import hosted, install, python
 
 
 def test_it_answers_a_users_questions_in_100_columns(tmp_path):
@@ -27,3 +27,16 @@ def test_it_answers_a_users_questions_in_100_columns(tmp_path):
     assert "flash_attn is not installed" in replaced and "asked for cuda, and got cpu" in replaced
     assert "portable" in slow and "gradient" in slow
     assert "causal_conv1d failed to import" in attention and "unheard_of" in attention
+
+
+def test_on_windows_the_program_is_not_taken_for_a_child(tmp_path):
+    """There `run` starts the program, maybe through a launcher, and waits. Its idle children stay silent."""
+    (tmp_path / "main.py").write_text("import subprocess, sys; subprocess.run([sys.executable, '-c', ''])")
+    source = """
+        import os, sys, types
+        from offroad.cli import run
+        run.os = types.SimpleNamespace(**vars(os) | {"name": "nt"})
+        sys.exit(run.main(["sh", "-c", '"$0" main.py; true', sys.executable], {"report": True}))
+    """
+    stderr = python(source, cwd=tmp_path).stderr
+    assert stderr.count("offroad report") == 1 and "child" not in stderr

@@ -8,6 +8,10 @@ active = False
 # Set to the device once the program has asked for CUDA, so that the workers it starts see one too.
 ASKED = "OFFROAD_ASKED"
 
+# Holds the id of the process that asked for a report. Where `offroad run` cannot become the program, it leaves
+# UNCLAIMED there, and the next Python to start puts in its own: launchers may stand between the two.
+REPORT, UNCLAIMED = "OFFROAD_REPORT", "unclaimed"
+
 
 def _forked_without_exec() -> bool:
     """Whether this process is a fork, even one made before offroad was imported (Linux only)."""

@@ -7,7 +7,7 @@ import os
 import sys
 from contextlib import suppress
 
-from offroad.base import ledger, options, report
+from offroad.base import ledger, options, process, report
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -70,6 +70,8 @@ def _after_fork() -> None:
         util.register_after_fork(_print, lambda _: util.Finalize(None, _print, exitpriority=0))
 
 
+if options.report == process.UNCLAIMED:
+    options.report = os.environ[process.REPORT] = str(os.getpid())
 atexit.register(_print)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -11,6 +11,7 @@ import sysconfig
 from collections.abc import Mapping
 from typing import Any
 
+from offroad.base import process
 from offroad.hooks import boot
 
 _PYTHON = re.compile(r"python[\d.]*t?(\.exe)?")
@@ -34,6 +35,8 @@ def main(program: list[str], options: Mapping[str, Any]) -> int:
         )
 
     if os.name == "nt":  # exec there starts a new process and returns at once
+        if options.get("report"):
+            os.environ[process.REPORT] = process.UNCLAIMED
         signal.signal(signal.SIGINT, lambda *_: None)
         return subprocess.call(command)
     # Python ignores these two, and the program would inherit that.
