@@ -79,7 +79,9 @@ def _routing(original: Function) -> Function:
                 patching.apply(row)
             # A Hub kernel that the user asks for still comes first.
             from_hub = import_module(original.__module__).use_kernel_forward_from_hub(func_name)
-            return from_hub(_routed(func_name, package, decorate(torch_function), torch_function))
+            routed: Any = _routed(func_name, package, decorate(torch_function), torch_function)
+            routed.__signature__ = patching.signature_of(torch_function)  # which `kernelize` holds it to
+            return from_hub(routed)
 
         return decorator
 
