@@ -7,12 +7,15 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 from support.processes import ROOT, run, write
 
 import offroad
 from offroad import shims
 from offroad.catalog import patched, stand_ins, versions
+from offroad.ops._selfcheck import Draws
 from offroad.shims._trials import trials_of
+from offroad.trials import vendor
 
 
 @pytest.mark.parametrize("record", stand_ins.RECORDS, ids=lambda record: record.distribution)
@@ -98,3 +101,25 @@ def test_a_new_stand_in_is_one_folder_and_one_record(tmp_path):
     assert probed.stdout.startswith("2.0 ") and "wrong numbers" in probed.stderr
     with pytest.raises(LookupError):
         offroad.resolve("trial_kernels.double")
+
+
+@pytest.mark.parametrize(
+    "package",
+    ["apex", "fast_hadamard_transform", *(each.package for each in stand_ins.RECORDS if each.is_compiled)],
+)
+def test_a_trial_tells_a_working_kernel_from_a_wrong_one(package):
+    """No real build of these installs without CUDA, so ours plays both parts."""
+    for module, recipes in trials_of(package).recipes.items():
+        for name, recipe in recipes.items():
+            ours = offroad.resolve(f"{module}.{name}")
+
+            def wrong(first, *rest, ours=ours):
+                return ours(first.roll(1, 0), *rest)
+
+            def arguments(recipe=recipe):
+                draw = Draws(0)
+                draw.plain = True
+                return recipe(draw, torch.float32, 0)
+
+            assert vendor._compare(ours, ours, arguments, "cpu", 1e-4) is None
+            assert "wrong numbers" in vendor._compare(wrong, ours, arguments, "cpu", 1e-4)

@@ -25,7 +25,10 @@ from flash_attn.bert_padding import (
     nothing,  # not covered
 )
 from torch.cuda import amp, list_gpu_processes  # not covered
-from apex.normalization import FusedLayerNorm  # not covered
+from apex.normalization import FusedLayerNorm  # covered
+from apex import amp as apex_amp  # not covered
+from natten import na2d  # not covered
+from dropout_layer_norm import dropout_add_ln_bwd  # optional
 try:
     import transformer_engine.pytorch as te  # optional
 except ImportError:
@@ -84,7 +87,7 @@ def test_requirements_wherever_they_are(tmp_path):
         'description = "apex"\n[tool.poetry.dependencies]\ntriton = "^3"\ntorch = "^1.13"',
         "x_env.yml": "dependencies:\n  - pytorch::pytorch=2.1.0=py3.10_cuda11.8\n  - cupy\n",
         "more/Requirements.TXT": "apex; python_version < '3'\npycuda; python_version >= '3'\n",
-        "setup.cfg": "[metadata]\nname = apex\n[options.extras_require]\nfast =\n    apex\n",
+        "setup.cfg": "[metadata]\nname = apex\n[options.extras_require]\nfast =\n    natten\n",
         "setup.py": "setup(install_requires=[\n'sageattention',\n])",
         "environment.yml": "dependencies:\n  - pip:\n    - flash-attn\n",
         "Dockerfile": "RUN echo apex && pip install numpy \\\n  fla-core\n",
@@ -103,7 +106,7 @@ def test_requirements_wherever_they_are(tmp_path):
         ("x_env.yml", 2, "covered", "requirement torch==2.1.0"),
         ("x_env.yml", 3, "not covered", "requirement cupy"),
         ("more/Requirements.TXT", 2, "not covered", "requirement pycuda"),
-        ("setup.cfg", 5, "optional", "requirement apex"),
+        ("setup.cfg", 5, "optional", "requirement natten"),
         ("setup.py", 2, "covered", "requirement sageattention"),
         ("environment.yml", 3, "covered", "requirement flash-attn"),
         ("Dockerfile", 2, "covered", "requirement fla-core"),
@@ -126,7 +129,7 @@ def test_ranges_and_addresses(tmp_path):
         "torchvision==0.19.0",
     ]
     blocked = [
-        "git+https://localhost/NVIDIA/apex.git@main",
+        "git+https://localhost/NVlabs/nvdiffrast.git@main",
         "-e git+https://localhost/a/b#egg=transformer_engine",
     ]
     fine = [
@@ -213,14 +216,14 @@ def test_bad_command_lines(tmp_path, capsys):
 
 def test_the_summary_fits_a_screen_and_names_each_blocker_once(tmp_path, capsys):
     sources = {
-        f"m{n:02}.py": f"import spconv.pytorch\nimport apex.a{n}\nimport unheard{n}" for n in range(60)
+        f"m{n:02}.py": f"import spconv.pytorch\nimport natten.a{n}\nimport unheard{n}" for n in range(60)
     }
-    write(tmp_path, sources | {"requirements.txt": "apex", "n.py": "import torch_scatter, triton_kernels"})
+    write(tmp_path, sources | {"requirements.txt": "natten", "n.py": "import torch_scatter, triton_kernels"})
     assert main(["doctor", str(tmp_path)]) == 0
     text = capsys.readouterr().out
     assert len(text.splitlines()) <= 24 and "covers all" not in text
-    assert "apex (61), m00.py:2" in text and "spconv (60), m00.py:1" in text
-    assert [text.count(name) for name in ("apex", "torch_scatter", "triton_kernels")] == [1, 1, 1]
+    assert "natten (61), m00.py:2" in text and "spconv (60), m00.py:1" in text
+    assert [text.count(name) for name in ("natten", "torch_scatter", "triton_kernels")] == [1, 1, 1]
 
 
 def test_an_import_is_known_if_it_is_installed_required_or_the_projects_own(tmp_path):
@@ -313,10 +316,10 @@ def test_the_commands_get_past_what_pip_could_not_install(tmp_path):
     source = "from torchaudio.io import StreamReader\nModel.from_pretrained('x', load_in_4bit=True)"
     write(
         tmp_path,
-        {"requirements.txt": "apex==0.1\nbitsandbytes==0.41.0\ntorchaudio==2.1.0", "main.py": source},
+        {"requirements.txt": "natten==0.1\nbitsandbytes==0.41.0\ntorchaudio==2.1.0", "main.py": source},
     )
     assert {row[3] for row in seen(tmp_path) if row[2] == "not covered"} == {
-        *("requirement apex==0.1", "requirement bitsandbytes==0.41.0", "torchaudio.io.StreamReader")
+        *("requirement natten==0.1", "requirement bitsandbytes==0.41.0", "torchaudio.io.StreamReader")
     }
     assert scan(tmp_path)["commands"][:2] == [
         "offroad pip install bitsandbytes==0.41.0 torchaudio==2.1.0 accelerate",

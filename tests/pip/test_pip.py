@@ -150,3 +150,31 @@ def test_versions(specifier, version):
 )
 def test_addresses(url, source):
     assert sources.identify(url) == source
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--config-settings", "--build-option=--cpp_ext", "--config-settings", "--build-option=--cuda_ext"],
+        ["--global-option=--cpp_ext", "--global-option=--cuda_ext"],
+    ],
+    ids=["new", "old"],
+)
+def test_extensions_with_their_build_flags(env, flags):
+    wheel(env.folder, "apex", "0.9.10.dev0", "pyramid")  # PyPI's is another project
+    setup = (
+        "from setuptools import setup\nsetup(name='rotary_emb', version='0.1', ext_modules=[CUDAExtension()])"
+    )
+    write(env.folder, {"csrc/rotary/setup.py": setup, "requirements.txt": "apex\nfast_hadamard_transform"})
+    asked = [
+        f"git+{NOWHERE}/NVIDIA/apex.git@23.05",
+        f"git+{NOWHERE}/flash-attention#subdirectory=csrc/layer_norm",
+    ]
+    env.pip("install", "--no-build-isolation", *flags, *asked, "csrc/rotary", "-r", "requirements.txt")
+    found = env.installed()
+    assert found.pop("rotary_emb").startswith("0.1+fork")
+    assert found == {
+        "apex": "0.1+offroad",
+        "dropout_layer_norm": "0.1+offroad",
+        "fast_hadamard_transform": "1.1.0+offroad",
+    }

@@ -68,5 +68,7 @@ def is_needed(name: str) -> bool:
         f"{callers.file_of(frame)}:{frame.f_lineno} has its own way without {name}, so offroad does not stand in "
         f"there; with `--as {record.distribution}=={record.version}` it does"
     )
-    report.event(f"{name} (optional)", "skipped", reason, report.ATTENTION)
+    report.event(
+        f"{name} (optional)", "skipped", reason, "" if callers.is_installed(frame) else report.ATTENTION
+    )
     return False
