@@ -25,6 +25,8 @@ PACKAGES = {
 ASK = """
 import importlib, json, sys
 
+importlib.import_module(sys.argv[2])
+
 def has(module, name):
     try:
         found = importlib.import_module(module)
@@ -84,7 +86,7 @@ def test_each_public_name_is_ours_or_listed(package, tmp_path):
     wanted = list(surface(PACKAGES[package], package))
     assert wanted, "run `make test-hosts`"
     (tmp_path / "names.json").write_text(json.dumps(wanted))
-    printed = run(OFFROAD, "run", "-c", ASK, tmp_path / "names.json").stdout
+    printed = run(OFFROAD, "run", "-c", ASK, tmp_path / "names.json", package).stdout
     absent = [".".join(filter(None, pair)) for pair in json.loads(printed.splitlines()[-1])]
     patterns = left_out(package)
     unlisted = [name for name in absent if not any(matches(name, pattern) for pattern in patterns)]
