@@ -29,12 +29,13 @@ def prefill(model, tokens):
 
 def filled_cache(model, tokens):
     """As long as all but the last 16 tokens. A step's time does not depend on its values, so they repeat."""
-    cache = model(tokens[:, :16]).past_key_values
+    cache, length = model(tokens[:, :16]).past_key_values, tokens.shape[1] - 16
     for layer in cache.layers:
-        if getattr(layer, "keys", None) is not None:
-            layer.keys, layer.values = (
-                x.repeat(1, 1, tokens.shape[1] // 16 - 1, 1) for x in (layer.keys, layer.values)
-            )
+        if hasattr(layer, "cumulative_length_linear"):
+            layer.cumulative_length_linear.fill_(length)
+        else:
+            layer.keys, layer.values = (x.repeat(1, 1, length // 16, 1) for x in (layer.keys, layer.values))
+    assert cache.get_seq_length() == length
     return cache
 
 
