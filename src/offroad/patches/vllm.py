@@ -1,4 +1,4 @@
-"""Gives vLLM and vllm-ascend offroad's conv, delta rule and norm functions where their own cannot run."""
+"""Gives vLLM offroad's conv, delta rule and norm functions where its own cannot run."""
 
 import functools
 import inspect
@@ -13,18 +13,10 @@ from offroad.base import options
 from offroad.base.errors import Drift, Skip
 from offroad.base.patching import Patch, applying
 from offroad.catalog import installed
-from offroad.catalog.patched import (
-    VLLM_ASCEND_310P,
-    VLLM_ASCEND_NORMS,
-    VLLM_ASCEND_PATCH,
-    VLLM_CONV,
-    VLLM_FLA,
-    VLLM_FLA_KERNELS,
-)
+from offroad.catalog.patched import VLLM_CONV, VLLM_FLA_KERNELS
 
 Function = Callable[..., Any]
 
-_NO_KERNEL = "its own kernel cannot run here"
 # These are in every version that has their module.
 _REQUIRED = (
     "causal_conv1d_fn",
@@ -34,7 +26,7 @@ _REQUIRED = (
 )
 
 
-def _has_triton() -> bool:
+def has_triton() -> bool:
     return bool(getattr(import_module("vllm.triton_utils"), "HAS_TRITON", False))
 
 
@@ -42,15 +34,15 @@ def _ascend_patches_triton() -> bool:
     spec = installed.real_spec("vllm_ascend")
     folders = (spec and spec.submodule_search_locations) or ()
     return any(
-        os.path.exists(os.path.join(folder, *VLLM_ASCEND_PATCH.split(".")[1:]) + ".py") for folder in folders
+        os.path.exists(os.path.join(folder, "patch", "worker", "patch_triton.py")) for folder in folders
     )
 
 
 def _leave_if_working(module: str, name: str, original: Any) -> None:
-    if options.backend is not None or module == VLLM_ASCEND_310P or not _has_triton():
+    if options.backend is not None or not has_triton():
         return
-    # vllm-ascend swaps the Triton kernels beneath these, and leaves the functions in place.
-    keeps_function = name == "fused_recurrent_gated_delta_rule" or (
+    # vllm-ascend's layers call these as they are, or with another Triton kernel beneath.
+    keeps_function = name in ("fused_recurrent_gated_delta_rule", "l2norm_fwd") or (
         name in ("layernorm_fn", "rmsnorm_fn") and hasattr(sys.modules[module], "LayerNormFn")
     )
     if getattr(original, "__module__", "").startswith("vllm_ascend") or (
@@ -82,10 +74,9 @@ def _replacement(module: str, name: str, original: Any) -> Any:
     return _versions.reordered(ours, theirs[0], " ".join(theirs[1:]))
 
 
-def _kernel(module: str, name: str, reason: str = _NO_KERNEL) -> Patch:
-    return Patch(
-        module, name, functools.partial(_replacement, module, name), reason, optional=name not in _REQUIRED
-    )
+def _kernel(module: str, name: str) -> Patch:
+    replace = functools.partial(_replacement, module, name)
+    return Patch(module, name, replace, "its own kernel cannot run here", optional=name not in _REQUIRED)
 
 
 def next_power_of_2(n: int) -> int:
@@ -130,27 +121,9 @@ def rows(module: str) -> list[Patch]:
         ]
     if module == VLLM_CONV:
         return [_kernel(module, name) for name in ("causal_conv1d_fn", "causal_conv1d_update")]
-    if module == VLLM_ASCEND_310P:
-        return [
-            _kernel(module, name, "it loops over sequences, and has wrong results")
-            for name in shims.load(module).__all__
-        ]
-    if module in VLLM_ASCEND_NORMS:
+    if module.startswith("vllm_ascend"):
         return [_kernel(module, "LayerNormFn")]
-    if module == VLLM_ASCEND_PATCH:
-        return [] if _has_triton() else _over_ascend()
     return [_kernel(module, name) for name in VLLM_FLA_KERNELS[module.rpartition(".")[2]]]
-
-
-def _over_ascend() -> list[Patch]:
-    """Without Triton, what vllm-ascend has just put into vLLM either cannot run or loops in Python."""
-    found = []
-    for name, module in list(sys.modules.items()):
-        if name == VLLM_CONV or (name.startswith(VLLM_FLA) and shims.source_file(name)):
-            for attribute in shims.load(name).__all__:
-                if getattr(vars(module).get(attribute), "__module__", "").startswith("vllm_ascend"):
-                    found.append(_kernel(name, attribute))
-    return found
 
 
 apply = applying(rows)

@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -190,41 +191,37 @@ def test_a_triton_kernel_that_works_is_left_alone(tmp_path, device, options, sta
     hosted_in(skeleton(tmp_path, "vllm15", triton=True, device=device), source, *options)
 
 
-@pytest.mark.parametrize("triton", [False, True])
-def test_vllm_ascend(tmp_path, triton):
-    """Its real 310P module and Triton patch. Without an NPU, the rest of it cannot be imported."""
-    root = UPSTREAM / "ascend/vllm_ascend"
-    packages = [
-        "",
-        "patch",
-        "patch/worker",
-        "_310p",
-        "_310p/ops",
-        "ops",
-        "ops/triton",
-        "ops/triton/fla",
-        "ops/triton/mamba",
+@pytest.mark.parametrize(
+    ("release", "version", "model"), [("15", "0.15.0", "qwen3_next"), ("18", "0.18.0", "qwen3_5")]
+)
+def test_vllm_ascends_own_layers_run_on_the_emulated_310p(tmp_path, release, version, model):
+    packages = [UPSTREAM / name for name in (f"vllm{release}", f"ascend{release}", "gguf")]
+    # vllm-ascend reads VLLM_VERSION in the place of vLLM's own, which for 0.15 is a patch release later.
+    env = {"PYTHONPATH": os.pathsep.join(map(str, [*packages, ROOT / "tests"])), "VLLM_VERSION": version}
+    program = Path(__file__).with_name("ascend_layers.py")
+    run(OFFROAD, "run", PYTHON, program, model, cwd=tmp_path, env=LOCAL | env)
+
+
+@pytest.mark.parametrize("options", [[], ["--backend", "portable"]])
+def test_with_triton_vllm_ascends_layer_keeps_all_its_kernels_or_none(tmp_path, options):
+    """Its states lie another way than vLLM's, so a mixture would be wrong. The kernels here are only names."""
+    names = [
+        "chunk_gated_delta_rule",
+        "fused_recurrent_gated_delta_rule",
+        "fused_sigmoid_gating_delta_rule_update",
     ]
-    files = {f"vllm_ascend/{name}/__init__.py": f"__path__.append({str(root / name)!r})" for name in packages}
-    files["vllm_ascend/patch/worker/patch_triton.py"] = (root / "patch/worker/patch_triton.py").read_text()
-    files["vllm_ascend/ops/triton/fla/chunk.py"] = "def chunk_gated_delta_rule(): ..."
-    files["vllm_ascend/ops/triton/triton_utils.py"] = "get_vectorcore_num = None"
-    files |= {
-        f"vllm/v1/worker/{name}.py": ""
-        for name in ("__init__", "gpu/__init__", "gpu/sample/__init__", "gpu/sample/gumbel")
-    }
+    files = {f"vllm_ascend/{name}.py": "" for name in ("__init__", "patch/worker/patch_triton")}
+    files["vllm_ascend/patch/worker/patch_qwen3_next.py"] = f"{' = '.join(names)} = print"
     source = f"""
-        import pkgutil, vllm_ascend.patch.worker.patch_triton
-        from support import golden
-        for path in golden.cases("recurrent"):
-            if path.name.startswith("ascend"):
-                golden.check(path, find=pkgutil.resolve_name)
-        theirs = conv.causal_conv1d_update, ops.chunk_gated_delta_rule, ops.layernorm_guard.LayerNormFn
-        assert {{x.__module__.partition(".")[0] for x in theirs}} == {{"{"vllm_ascend" if triton else "offroad"}"}}
-        assert statuses["fused_recurrent_gated_delta_rule"] == "{"skipped" if triton else "applied"}"
-        assert conv.causal_conv1d_fn.__module__.startswith("offroad")
+        from vllm_ascend.patch.worker import patch_qwen3_next as layer
+        owners = {{getattr(layer, name).__module__ for name in {names}}}
+        assert owners == {{"{"offroad.shims.vllm_ascend._layers" if options else "builtins"}"}}
+        for name in ("fused_recurrent_gated_delta_rule", "l2norm_fwd"):
+            assert statuses[name] == "{"applied" if options else "skipped"}"
+        offroad.uninstall()
+        assert layer.chunk_gated_delta_rule is print
     """
-    hosted_in(write(skeleton(tmp_path, "vllm15", triton, "npu"), files), source)
+    hosted_in(write(skeleton(tmp_path, "vllm15", True, "npu"), files), source, *options)
 
 
 def test_resolve_follows_the_installed_version_without_importing_it():
