@@ -46,28 +46,29 @@ def attend(
     dtype = dtype or q.dtype
     check_results(q, v.shape[-1], dtype, out, lse)
     scale = q.shape[-1] ** -0.5 if scoring.sm_scale is None else float(scoring.sm_scale)
-    scale *= math.prod(float(each) for each in (q_scale, k_scale) if each is not None)
+    for each in (q_scale, k_scale):
+        scale *= 1 if each is None else float(each)
 
-    with plain_torch(q.device.type):
-        q, factor = _dequantised(q, k.shape[-2], head_scales)
-        if v_scale is not None and float(v_scale) != 1:
-            factor = float(v_scale) * (1 if factor is None else factor)
-        is_rotary = scoring.pos_encoding_mode == "ROPE_LLAMA"
-        slopes = get_alibi_slopes(q.shape[1], q.device) if scoring.pos_encoding_mode == "ALIBI" else None
-        # The op's ALiBi is symmetric, and upstream's keeps rising beyond the query.
-        is_masked = batch.mask is not None or (slopes is not None and not scoring.causal)
-        if sinks is not None and (is_masked or slopes is not None):
-            raise NotImplementedError("offroad does not support sinks with a custom mask or ALIBI")
-        if is_masked or is_rotary or not q.dtype == k.dtype == v.dtype:
-            k, v, batch = _unpaged(k, v, batch, q.dtype)
-        if is_rotary:
-            q, k = _rotated(q, k, batch, scoring)
-        if is_masked:
+    q, factor = _dequantised(q, k.shape[-2], head_scales)
+    if v_scale is not None and float(v_scale) != 1:
+        factor = float(v_scale) * (1 if factor is None else factor)
+    is_rotary = scoring.pos_encoding_mode == "ROPE_LLAMA"
+    slopes = get_alibi_slopes(q.shape[1], q.device) if scoring.pos_encoding_mode == "ALIBI" else None
+    # The op's ALiBi is symmetric, and upstream's keeps rising beyond the query.
+    is_masked = batch.mask is not None or (slopes is not None and not scoring.causal)
+    if sinks is not None and (is_masked or slopes is not None):
+        raise NotImplementedError("offroad does not support sinks with a custom mask or ALIBI")
+    if is_masked or is_rotary or not q.dtype == k.dtype == v.dtype:
+        k, v, batch = _unpaged(k, v, batch, q.dtype)
+    if is_rotary:
+        q, k = _rotated(q, k, batch, scoring)
+    if is_masked:
+        with plain_torch(q.device.type):
             found, sums = _masked.attend(q, k, v, batch, scoring, scale, slopes)
-        else:
-            wants_lse = return_lse or lse is not None
-            found, sums = on_the_op(q, k, v, batch, scoring, scale, wants_lse, slopes=slopes, sinks=sinks)
-        found = saturated(found if factor is None else found.float() * factor, dtype)
+    else:
+        wants_lse = return_lse or lse is not None
+        found, sums = on_the_op(q, k, v, batch, scoring, scale, wants_lse, slopes=slopes, sinks=sinks)
+    found = saturated(found if factor is None else found.float() * factor, dtype)
     return results(found, None if sums is None else sums / math.log(2), out, lse, return_lse)
 
 

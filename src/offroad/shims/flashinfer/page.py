@@ -5,7 +5,6 @@ from torch import Tensor
 
 from offroad.ops._checks import FLOATS
 from offroad.ops._indexing import put_where, sequence_of_tokens, take_rows
-from offroad.ops._modes import plain_torch
 from offroad.shims._common import check_out, overwrite
 from offroad.shims.flashinfer._tensors import (
     FP8,
@@ -94,7 +93,8 @@ def _append(
     ):
         require(holds | is_padding, message)
         keep = keep & holds
-    with torch.no_grad(), plain_torch(device.type, caches):
+    is_inference = not torch.compiler.is_compiling() and any(cache.is_inference() for cache in caches)
+    with torch.inference_mode() if is_inference else torch.no_grad():
         for new, cache in writes.values():
             put_where(cache, (page, position % page_size), new, keep)
 
