@@ -92,6 +92,15 @@ def add_norm(
     return (y, *more) if more else y
 
 
+def project_first(results: Any, weight: Tensor, bias: Tensor | None) -> Any:
+    """A linear layer on a norm's result, whose dtype it takes. The sum that follows with `prenorm` is passed on."""
+    if isinstance(results, tuple):
+        return project_first(results[0], weight, bias), *results[1:]
+    return nn.functional.linear(
+        results, weight.to(results.dtype), None if bias is None else bias.to(results.dtype)
+    )
+
+
 def add_norm_linear(
     x: Tensor,
     norm_weight: Tensor | None,
@@ -104,14 +113,11 @@ def add_norm_linear(
     residual_in_fp32: bool = False,
     is_rms_norm: bool = False,
 ) -> Any:
-    y, total = add_norm(
-        x, norm_weight, norm_bias, residual, eps=eps, prenorm=True, residual_in_fp32=residual_in_fp32,
+    results = add_norm(
+        x, norm_weight, norm_bias, residual, eps=eps, prenorm=prenorm, residual_in_fp32=residual_in_fp32,
         is_rms_norm=is_rms_norm,
     )  # fmt: skip
-    y = nn.functional.linear(
-        y, linear_weight.to(y.dtype), None if linear_bias is None else linear_bias.to(y.dtype)
-    )
-    return (y, total) if prenorm else y
+    return project_first(results, linear_weight, linear_bias)
 
 
 class RMSNorm(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-__all__ = ["Cache"]
+__all__ = ["Cache", "FLACache"]
 
 
 def _select(state: Any, rows: Tensor) -> Any:
@@ -85,3 +85,6 @@ class Cache:
         if isinstance(past_key_values, tuple | list):
             cache.states, cache._seen = list(past_key_values), [seen_tokens] * len(past_key_values)
         return cache
+
+
+FLACache = Cache

@@ -1,11 +1,5 @@
 """Where `fla.modules.norm.fused_norm_gate` was before fla 0.6."""
 
-from offroad.shims.fla.modules.norm.fused_norm_gate import (
-    FusedRMSNormGated,
-    FusedRMSNormSwishGate,
-    layer_norm_gated,
-    rms_norm_gated,
-)
-
-__all__ = ["FusedRMSNormGated", "FusedRMSNormSwishGate", "layer_norm_gated", "rms_norm_gated"]
-KERNELS = ["layer_norm_gated", "rms_norm_gated"]
+from offroad.shims.fla.modules.norm.fused_norm_gate import *  # noqa: F403
+from offroad.shims.fla.modules.norm.fused_norm_gate import KERNELS as KERNELS
+from offroad.shims.fla.modules.norm.fused_norm_gate import __all__ as __all__

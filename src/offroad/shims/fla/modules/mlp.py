@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from offroad.shims.fla.modules.activations import swiglu
+from offroad.base.errors import InputError
+from offroad.shims.fla.modules.activations.ops import powglu, swiglu, swiglu_linear
 
-__all__ = ["GatedMLP"]
+__all__ = ["GatedMLP", "SwiGLULinear"]
 
 
 class GatedMLP(nn.Module):
@@ -20,8 +21,9 @@ class GatedMLP(nn.Module):
         powglu_power: float = 3.0,
     ) -> None:
         super().__init__()
-        if hidden_act != "swish":
-            raise NotImplementedError(f"offroad supports hidden_act='swish' only, not {hidden_act!r}")
+        if hidden_act not in ("swish", "powlu"):
+            raise InputError(f"hidden_act must be 'swish' or 'powlu', not {hidden_act!r}")
+        self.powglu_power = powglu_power
         self.hidden_size, self.hidden_ratio = hidden_size, 4 if hidden_ratio is None else hidden_ratio
         if intermediate_size is None:
             intermediate_size = int(hidden_size * self.hidden_ratio * 2 / 3)
@@ -32,4 +34,12 @@ class GatedMLP(nn.Module):
         self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
 
     def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+        gate, y = self.gate_proj(x), self.up_proj(x)
+        return self.down_proj(
+            swiglu(gate, y) if self.hidden_act == "swish" else powglu(gate, y, self.powglu_power)
+        )
+
+
+class SwiGLULinear(nn.Module):
+    def forward(self, x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return swiglu_linear(x, y, weight, bias)

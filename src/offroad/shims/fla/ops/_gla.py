@@ -1,31 +1,38 @@
 """Gated linear attention: the state decays and gains outer(k, v), and nothing is erased."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from offroad.base.errors import InputError
-from offroad.ops.delta_rule import delta_rule
-from offroad.shims._common import refuse
+from offroad.shims._common import check_out, overwrite
+from offroad.shims._conv import check_rank
+from offroad.shims._linear_attention import accumulate
+from offroad.shims._sequences import Sequences
+from offroad.shims.fla.ops._chunk_states import run_chunked
+from offroad.shims.fla.ops._naive import naive_parallel_simple_gla
 from offroad.shims.fla.ops.gated_delta_rule import _options
 
 OLDER_KEYWORDS = _options.OLDER_KEYWORDS
 
-# The delta rule adds outer(k, beta * (v - k @ S)). With beta this power of two and v divided by it,
-# what it adds is exact, and what it erases is far below fp32's rounding.
-_BETA = 2.0**-60
 
-
-def _accumulate(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, **options: Any
+def _run(
+    inputs: tuple[Any, ...], reverse: bool, out: Tensor | None, cu_seqlens: Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    if v.dim() != 4:
-        raise InputError(f"v must have shape (batch, tokens, heads, dim), not {tuple(v.shape)}")
-    values = v.float() / _BETA
-    out, state = delta_rule(
-        q.float(), k.float(), values, g, values.new_full(v.shape[:3], _BETA), _names=_options.NAMES, **options
+    """The inputs are q, k, v, and the decays for each head, key channel and value channel."""
+    check_rank("v", v := inputs[2], 4, "batch, tokens, heads, dim")
+    if out is not None:
+        check_out("out", out, v.shape, inputs[0].dtype, v.device)
+    sequences = Sequences(v, cu_seqlens) if reverse else None
+    q, k, v, g, gk, gv = (
+        inputs if sequences is None else (x if x is None else sequences.reversed(x) for x in inputs)
     )
-    return out.to(q.dtype), state
+    y, state = accumulate(
+        q, k, v, g, g_key=gk, g_value=gv, cu_seqlens=cu_seqlens, _names=_options.NAMES, **options
+    )
+    y = y if sequences is None else sequences.reversed(y)
+    return y if out is None else overwrite(out, y), state
 
 
 def fused_recurrent_gla(
@@ -43,10 +50,9 @@ def fused_recurrent_gla(
     out: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    refuse(reverse=bool(reverse), out=out)
-    return _accumulate(
-        q, k, v, None, g_key=gk, g_value=gv, scale=scale, state=initial_state, return_state=output_final_state,
-        state_v_first=_options.is_v_first(state_v_first, kwargs), cu_seqlens=cu_seqlens,
+    return _run(
+        (q, k, v, None, gk, gv), reverse, out, cu_seqlens, scale=scale, state=initial_state,
+        return_state=output_final_state, state_v_first=_options.is_v_first(state_v_first, kwargs),
     )  # fmt: skip
 
 
@@ -63,10 +69,16 @@ def chunk_gla(
     cu_seqlens_cpu: Tensor | None = None,
     return_intermediate_states: bool = False,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
-    refuse(return_intermediate_states=bool(return_intermediate_states))
-    return fused_recurrent_gla(
-        q, k, v, g, None, scale, initial_state, output_final_state, False, state_v_first, cu_seqlens, **kwargs
+) -> tuple[Any, ...]:
+    run = partial(fused_recurrent_gla, scale=scale, state_v_first=state_v_first, **kwargs)
+    # Upstream shortens its chunks for a short input, which is one chunk either way.
+    return run_chunked(
+        run,
+        (q, k, v, g),
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        64 if return_intermediate_states else None,
     )
 
 
@@ -84,15 +96,20 @@ def chunk_simple_gla(
     cu_seqlens_cpu: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The log decay is `g`, for each token and head, or `g_gamma`, for each head."""
-    if g_gamma is not None:
-        if g is not None or g_gamma.shape != v.shape[2:3]:
-            raise InputError(f"g_gamma must have shape {tuple(v.shape[2:3])}, and cannot be combined with g")
-        g = g_gamma.expand(v.shape[:3])
-    return _accumulate(
-        q, k, v, g, scale=scale, state=initial_state, return_state=output_final_state,
-        state_v_first=_options.is_v_first(state_v_first, kwargs), cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+    return fused_recurrent_simple_gla(
+        q,
+        k,
+        v,
+        g,
+        g_gamma,
+        scale,
+        initial_state,
+        output_final_state,
+        False,
+        state_v_first,
+        cu_seqlens,
+        **kwargs,
+    )
 
 
 def fused_recurrent_simple_gla(
@@ -110,10 +127,15 @@ def fused_recurrent_simple_gla(
     out: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    refuse(reverse=bool(reverse), out=out)
-    return chunk_simple_gla(
-        q, k, v, g, g_gamma, scale, initial_state, output_final_state, state_v_first, cu_seqlens, **kwargs
-    )
+    """The log decay is `g`, for each token and head, or `g_gamma`, for each head."""
+    if g_gamma is not None:
+        if g is not None or g_gamma.shape != v.shape[2:3]:
+            raise InputError(f"g_gamma must have shape {tuple(v.shape[2:3])}, and cannot be combined with g")
+        g = g_gamma.expand(v.shape[:3])
+    return _run(
+        (q, k, v, g, None, None), reverse, out, cu_seqlens, scale=scale, state=initial_state,
+        return_state=output_final_state, state_v_first=_options.is_v_first(state_v_first, kwargs),
+    )  # fmt: skip
 
 
 def fused_chunk_simple_gla(
@@ -128,3 +150,22 @@ def fused_chunk_simple_gla(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     return chunk_simple_gla(q, k, v, g, g_gamma, scale, initial_state, output_final_state, False, cu_seqlens)
+
+
+def parallel_simple_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    output_attentions: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The second result is each head's weights of the tokens."""
+    if output_attentions and cu_seqlens is not None:
+        raise InputError("output_attentions cannot be combined with cu_seqlens")
+    _options.check_layout(kwargs)
+    out, _ = chunk_simple_gla(q, k, v, g, scale=scale, cu_seqlens=cu_seqlens)
+    return out, naive_parallel_simple_gla(q, k, v, g, scale)[1] if output_attentions else None

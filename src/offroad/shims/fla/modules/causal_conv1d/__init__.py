@@ -1,6 +1,5 @@
 """fla's short convolution."""
 
+from offroad.shims.fla.modules.causal_conv1d.ops import *  # noqa: F403
 from offroad.shims.fla.modules.causal_conv1d.ops import KERNELS as KERNELS
-from offroad.shims.fla.modules.causal_conv1d.ops import ShortConvolution, causal_conv1d, causal_conv1d_update
-
-__all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
+from offroad.shims.fla.modules.causal_conv1d.ops import __all__ as __all__

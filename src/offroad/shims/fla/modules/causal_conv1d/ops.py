@@ -12,8 +12,15 @@ from offroad.base.errors import InputError
 from offroad.ops.conv1d import conv1d
 from offroad.shims._common import refuse
 from offroad.shims._conv import check_rank, is_silu
+from offroad.shims._sequences import Sequences
 
-__all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
+__all__ = [
+    "ShortConvolution",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "causal_conv1d_update_states",
+    "fast_causal_conv1d_fn",
+]
 KERNELS = ["causal_conv1d", "causal_conv1d_update"]
 
 
@@ -69,6 +76,45 @@ def causal_conv1d(
     y = (y.mT if cu_seqlens is None else y[None]).contiguous()
     final = _last_columns(x, initial_state, cu_seqlens, weight.shape[1]) if output_final_state else None
     return y if residual is None else (y + residual).to(x.dtype), final
+
+
+def fast_causal_conv1d_fn(
+    x: Tensor,
+    weight: Any = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool | None = False,
+    activation: str | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Upstream's differs from `causal_conv1d` in its backward kernel."""
+    return causal_conv1d(
+        x,
+        weight,
+        bias,
+        residual,
+        initial_state,
+        output_final_state,
+        activation,
+        cu_seqlens=cu_seqlens,
+        seq_idx=seq_idx,
+    )
+
+
+def causal_conv1d_update_states(
+    x: Tensor, state_len: int, initial_state: Tensor | None = None, cu_seqlens: Tensor | None = None
+) -> Tensor:
+    """The states that x leaves. Packed tokens may lack the batch axis."""
+    x = x[None] if cu_seqlens is not None and x.dim() == 2 else x
+    check_rank("x", x, 3, "batch, tokens, dim")
+    shape = len(sequences := Sequences(x, cu_seqlens)), x.shape[2], state_len
+    if initial_state is not None and initial_state.shape != shape:
+        raise InputError(f"initial_state must have shape {shape}, not {tuple(initial_state.shape)}")
+    return _last_columns(x, initial_state, sequences.edges, state_len)
 
 
 def causal_conv1d_update(

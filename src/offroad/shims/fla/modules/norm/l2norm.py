@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from offroad.ops.norm import norm
 
-__all__ = ["L2Norm", "l2_norm", "l2norm"]
+__all__ = ["L2Norm", "L2NormFunction", "l2_norm", "l2norm", "l2norm_fwd"]
 KERNELS = ["l2_norm", "l2norm"]
 
 
@@ -14,6 +14,17 @@ def l2norm(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None
 
 
 l2_norm = l2norm
+
+
+def l2norm_fwd(
+    x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """The result, and the factor of each row."""
+    return l2norm(x, eps, output_dtype), (x.float().square().sum(-1) + eps).rsqrt()
+
+
+class L2NormFunction:
+    apply = staticmethod(l2norm)
 
 
 class L2Norm(nn.Module):

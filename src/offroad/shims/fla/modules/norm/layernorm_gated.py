@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from offroad.shims import _gated_norm
-from offroad.shims._gated_norm import RMSNormGated
+from offroad.shims._gated_norm import LayerNormGated, RMSNormGated
+from offroad.shims._plain_norms import gated_rms_norm_ref as rms_norm_ref
 
-__all__ = ["LayerNormFn", "RMSNormGated", "layernorm_fn", "rmsnorm_fn"]
+__all__ = ["LayerNormFn", "LayerNormGated", "RMSNormGated", "layernorm_fn", "rms_norm_ref", "rmsnorm_fn"]
 KERNELS = ["LayerNormFn.apply", "layernorm_fn", "rmsnorm_fn"]
 
 

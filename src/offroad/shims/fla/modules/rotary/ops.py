@@ -2,13 +2,23 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from offroad.base.errors import InputError
 from offroad.shims.flash_attn.layers import rotary as flash
 
-__all__ = ["RotaryEmbedding", "rotary_embedding"]
+__all__ = ["RotaryEmbedding", "rotary_embedding", "rotary_embedding_ref", "rotate_half"]
 KERNELS = ["rotary_embedding"]
+
+rotate_half = flash.rotate_half
+
+
+def rotary_embedding_ref(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """In plain torch, by a table that has one row for each token."""
+    cos, sin = (torch.stack([t, t], -1 if interleaved else -2).flatten(-2)[..., None, :] for t in (cos, sin))
+    turning, still = x.tensor_split([cos.shape[-1]], -1)
+    return torch.cat([turning * cos + rotate_half(turning, interleaved) * sin, still], -1)
 
 
 def rotary_embedding(

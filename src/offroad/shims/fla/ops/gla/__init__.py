@@ -2,6 +2,7 @@
 
 from offroad.shims.fla.ops._gla import OLDER_KEYWORDS as OLDER_KEYWORDS
 from offroad.shims.fla.ops._gla import chunk_gla, fused_recurrent_gla
+from offroad.shims.fla.ops.gla.fused_chunk import fused_chunk_gla
 
-__all__ = ["chunk_gla", "fused_recurrent_gla"]
-KERNELS = __all__
+__all__ = ["chunk_gla", "fused_chunk_gla", "fused_recurrent_gla"]
+KERNELS = ["chunk_gla", "fused_recurrent_gla"]
