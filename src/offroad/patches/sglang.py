@@ -1,6 +1,7 @@
 """Turns SGLang's CPU engine on where the CPU is the device, and keeps SGLang off the FlashInfer stand-in."""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 
@@ -37,10 +38,12 @@ def _cpu_is_the_device() -> bool:
 
 def _only_the_vendors(original: Callable[[], bool]) -> Callable[[], bool]:
     """SGLang would import many more of FlashInfer's names than the stand-in has, and leave its own kernels."""
+    uncached = inspect.unwrap(original)
 
-    @functools.wraps(original)
+    @functools.cache  # as the original is, and callers may clear it
+    @functools.wraps(uncached)
     def is_flashinfer_available() -> bool:
-        return installed.is_real("flashinfer") and original()
+        return installed.is_real("flashinfer") and uncached()
 
     return is_flashinfer_available
 

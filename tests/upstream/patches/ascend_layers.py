@@ -19,11 +19,11 @@ from support import npu
 import offroad
 
 DRAFTS, WIDTH, NAME = 2, 32, "model.layers.0.linear_attn"
-SIZES = dict(
-    hidden_size=WIDTH, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"],
-    linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=16, linear_value_head_dim=16,
-    num_attention_heads=4, num_key_value_heads=2, head_dim=64, max_position_embeddings=64,
-)  # fmt: skip
+SIZES = {
+    "hidden_size": WIDTH, "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 64,
+}  # fmt: skip
 # For each request in a step: its new tokens, and with drafts, how many of its last step's tokens were accepted.
 STEPS = {
     "prefill": {0: (70, None), 1: (2, None)},
@@ -181,9 +181,7 @@ def check_linear_attention(config, model):
         with override_forward_context(context):
             # The layer's own prefill reads its masks back. The other steps are those that a graph captures.
             (layer if "prefill" in title else npu.without_sync(layer))(x, out)
-        torch.testing.assert_close(
-            out.cpu(), torch.cat(want).float(), atol=2e-5, rtol=1e-4, msg=lambda text: f"{title}: {text}"
-        )  # noqa: B023
+        torch.testing.assert_close({title: out.cpu()}, {title: torch.cat(want).float()}, atol=2e-5, rtol=1e-4)
 
 
 def check_full_attention():
@@ -196,13 +194,13 @@ def check_full_attention():
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return out.transpose(0, 1).flatten(1).to("npu")
 
-    rope = dict(
-        rope_type="default",
-        rope_theta=100.0,
-        partial_rotary_factor=0.5,
-        mrope_section=[6, 6, 4],
-        mrope_interleaved=True,
-    )
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [6, 6, 4],
+        "mrope_interleaved": True,
+    }
     sizes = transformers.AutoConfig.for_model(
         "qwen3_5_text", rope_parameters=rope, attn_implementation="sdpa", **SIZES
     )
