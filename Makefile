@@ -27,11 +27,11 @@ test-upstream: setup $(addprefix build/upstream/.,flash vllm vllm15 vllm18 ascen
 
 HOSTS := $(patsubst tests/programs/requirements/%.txt,build/hosts/.%,$(wildcard tests/programs/requirements/*.txt))
 
-test-hosts: setup $(addprefix build/upstream/.,flash conv fla triton accelerate) $(HOSTS)
+test-hosts: setup $(addprefix build/upstream/.,sgl_kernel flash conv fla triton accelerate) $(HOSTS)
 	$(PYTEST) tests/programs $(ARGS)
 
 # What the later tests need, for CI to prepare in the earlier ones' idle time.
-ahead: $(HOSTS) build/sanitize/.built
+ahead: $(HOSTS) build/upstream/.sgl_kernel build/sanitize/.built
 
 test-gpu: setup
 	$(BIN)/python -m pytest tests/gpu $(ARGS)
@@ -121,6 +121,14 @@ build/upstream/.ggml: | $(VENV)/.tools
 		$(abspath $(BIN)/cmake) -S vendor/llama.cpp -B build --log-level=ERROR -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=ON \
 			$(foreach part,APP COMMON EXAMPLES SERVER TESTS TOOLS,-DLLAMA_BUILD_$(part)=OFF) && \
 		$(abspath $(BIN)/cmake) --build build --target llama --parallel 2 > /dev/null
+	touch $@
+
+# Only its Python is read, and its libraries would take a gigabyte.
+build/upstream/.sgl_kernel: | $(VENV)/.tools
+	rm -rf build/upstream/sgl_kernel
+	$(BIN)/python -m pip download --quiet --no-deps --dest build/upstream/sgl_kernel sglang-kernel==0.4.10
+	cd build/upstream/sgl_kernel && $(abspath $(BIN)/python) -c "import sys, zipfile; wheel = zipfile.ZipFile(sys.argv[1]); \
+		wheel.extractall(members=[name for name in wheel.namelist() if name.endswith('.py')])" *.whl && rm *.whl
 	touch $@
 
 # Kokoro speaks only with a real voice, and its makers publish those on npm.

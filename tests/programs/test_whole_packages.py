@@ -20,6 +20,7 @@ PACKAGES = {
     "mamba_ssm": HOSTS / "mamba_ssm",
     "xformers": HOSTS / "xformers",
     "sageattention": HOSTS / "sageattention",
+    "sgl_kernel": UPSTREAM / "sgl_kernel",
 }
 
 ASK = """
