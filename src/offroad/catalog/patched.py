@@ -139,6 +139,7 @@ ACTING_ON: dict[str, tuple[str, ...]] = {
     "offroad.jit.triton.custom_ops": ("torch.export._trace",),
     "offroad.patches.flashinfer": tuple(ASKING_FOR_FLASHINFER),
     "offroad.patches.lightning": tuple(LIGHTNING),
+    "offroad.patches.tvm_ffi": ("tvm_ffi.cpp.extension",),
     "offroad.patches.nvml": ("pynvml",),
     "offroad.patches.torchrun": ("torch.distributed.run",),
     "offroad.patches.torch_family": (
