@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 CSRC := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: ahead setup demo test test-slow test-upstream test-hosts test-gpu sanitize lint bench
+.PHONY: ahead setup demo test test-slow test-upstream test-hosts test-gpu sanitize cross-macos lint bench
 setup: $(VENV)/.offroad
 
 demo: setup
@@ -49,6 +49,22 @@ sanitize: setup build/sanitize/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=4 $(PYTEST) -m kernel --capture=sys -q \
 		--native-module=$$(ls build/sanitize/_native*.so) tests/ops tests/shims $(ARGS)
+
+# Compiles csrc for Apple silicon, with Zig's Clang and macOS headers, and this Python's. Nothing is linked or run.
+UPSTREAM_zig := ziglang==0.17.1
+MACOS_CXX = build/upstream/zig/ziglang/zig c++ -target aarch64-macos -std=c++17 -O3 -g0 -ffp-contract=fast -fno-math-errno \
+	-Wall -Wextra -Icsrc -DOFFROAD_HAS_NEON $(shell $(BIN)/python -c "import nanobind, sysconfig; \
+		print('-isystem', nanobind.include_dir(), '-isystem', sysconfig.get_path('include'))")
+MACOS_OBJECTS := $(patsubst csrc/%.cpp,%.o,$(filter %.cpp,$(CSRC)))
+MACOS_KERNELS := $(filter kernels.o %/kernel.o,$(MACOS_OBJECTS))
+
+cross-macos: $(addprefix build/macos/neon/,$(MACOS_OBJECTS)) $(addprefix build/macos/baseline/,$(MACOS_KERNELS))
+
+build/macos/neon/%.o: csrc/%.cpp $(CSRC) | build/upstream/.zig
+	mkdir -p $(@D) && $(MACOS_CXX) -DOFFROAD_ISA=neon -DOFFROAD_ISA_NEON -c $< -o $@
+
+build/macos/baseline/%.o: csrc/%.cpp $(CSRC) | build/upstream/.zig
+	mkdir -p $(@D) && $(MACOS_CXX) -DOFFROAD_ISA=baseline -DOFFROAD_ISA_BASELINE -c $< -o $@
 
 lint: setup
 	$(BIN)/ruff check .
