@@ -134,8 +134,27 @@ def test_quantized_inputs():
         xformers("ops.fmha.Inputs")(*(pack(x, scale, torch.float32) for x in qkv)), False
     )
     close(got[0], attend(*(qkv.float() * scale[0, :, None])))
-    with pytest.raises(NotImplementedError, match="int32"):
-        xformers("ops.memory_efficient_attention")(qkv[0].float(), *qkv[1:].view(torch.int32))
+
+
+def test_quantized_caches():
+    q, halves = torch.randn(1, 3, 2, 16), torch.rand(2, 1, 5, 1, 2, 2).half()
+    scale, shift = halves.double()[..., None].unbind(-2)
+    codes = torch.randint(16, (2, 1, 5, 1, 2, 8))
+    nibbles = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+    packed = torch.cat([x.view(torch.int32)[..., 0] for x in (halves, nibbles)], -1).expand(-1, -1, -1, 2, -1)
+    close(
+        xformers("ops.memory_efficient_attention")(q, *packed),
+        attend(q, *(codes * scale + shift).flatten(-2)),
+    )
+    with pytest.raises(ValueError, match="one for each group"):
+        xformers("ops.memory_efficient_attention")(q, *packed[..., :2])
+
+    codes, scales = torch.randn(2, 1, 5, 1, 16).to(torch.float8_e4m3fn), halves.view(torch.int32)[..., 0, 0]
+    inputs = xformers("ops.fmha.triton_splitk.InputsFp8")(
+        q, *codes.view(torch.int32), k_fp8_scale_shift=scales[0], v_fp8_scale_shift=scales[1]
+    )
+    got, _ = xformers("ops.fmha.triton_splitk.FwOp").apply(inputs, False)
+    close(got, attend(q, *(codes.double() * scale[..., 0, :] + shift[..., 0, :])))
 
 
 @pytest.mark.parametrize("adjacents", [True, False])

@@ -73,3 +73,14 @@ def test_collectives_in_a_group_of_one(monkeypatch):
         16,
         8,
     ]
+
+
+def test_a_compiled_rotation_in_place_takes_a_leaf():
+    turn, qkv = flash("layers.rotary.apply_rotary_emb_qkv_"), torch.randn(1, 3, 3, 2, 8)
+    angles, grad, results = torch.randn(3, 4), torch.randn_like(qkv), []
+    for run in (turn, torch.compile(turn, backend="aot_eager", fullgraph=True)):
+        leaf = qkv.clone().requires_grad_()
+        run(leaf, angles.cos(), angles.sin()).backward(grad)
+        results.append((leaf, leaf.grad))
+    torch.testing.assert_close(*results)
+    assert not torch.equal(leaf, qkv)

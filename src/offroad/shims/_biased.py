@@ -33,6 +33,10 @@ def biased_attention(
     causal: bool = False,
 ) -> Tensor:
     """On (batch, tokens, heads, dim). `bias` broadcasts to (batch, heads, queries, keys); `causal` is top-left."""
+    # Half precision would flatten the large values of a float mask, such as ALiBi's.
+    is_wider = bias is not None and bias.dtype == torch.float32 and q.dtype.itemsize < 4
+    if is_wider and q.dtype == k.dtype == v.dtype and not torch.is_autocast_enabled(q.device.type):
+        return biased_attention(q.float(), k.float(), v.float(), bias, dropout_p, scale, causal).to(q.dtype)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if k.shape[1] != q.shape[1]:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))

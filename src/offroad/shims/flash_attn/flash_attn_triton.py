@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from offroad.base.errors import InputError
@@ -30,9 +29,8 @@ def flash_attn_func(
         return kernel(q, k, v, scale=scale, _names=NAMES)[0]
     if bias.dim() != 4 or not bias.is_floating_point():
         raise InputError(f"bias must be a float tensor with 4 axes, not {bias.dtype} of {tuple(bias.shape)}")
-    wide = torch.promote_types(q.dtype, bias.dtype)  # ALiBi's large values would not survive half precision
     with plain_torch(q.device.type):
-        return biased_attention(q.to(wide), k.to(wide), v.to(wide), bias, 0.0, scale, causal).to(q.dtype)
+        return biased_attention(q, k, v, bias, 0.0, scale, causal)
 
 
 def flash_attn_kvpacked_func(

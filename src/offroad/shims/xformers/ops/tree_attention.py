@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from offroad.base.errors import InputError
-from offroad.shims._common import refuse
 from offroad.shims.xformers.ops.fmha import memory_efficient_attention_partial, merge_attentions
+from offroad.shims.xformers.ops.fmha._quantized import from_fp8
 
 KERNELS = ["tree_attention"]
 __all__ = [
@@ -119,7 +119,11 @@ def tree_attention(
     quantized_kv_scales: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """`prefix_op`, `suffix_op` and `autotune` pick kernels, and have no effect."""
-    refuse(quantized_kv_scales=quantized_kv_scales)
+    if quantized_kv_scales is not None and cache_k.dtype == torch.uint8:
+        cache_k = from_fp8(cache_k, quantized_kv_scales[0], q.dtype)
+        cache_v = from_fp8(cache_v, quantized_kv_scales[1], q.dtype)
+    elif quantized_kv_scales is not None or cache_k.dtype == torch.uint8:
+        raise InputError("quantized_kv_scales must be given if and only if the cache is uint8")
     packed = (x.flatten(0, 1)[None] for x in (q, cache_k, cache_v))
     cached, cached_lse = memory_efficient_attention_partial(*packed, prefix_attn_bias)  # type: ignore[call-arg]
     bias = spec_attn_bias.expand(q.shape[0], *q.shape[2:-1], *spec_attn_bias.shape)

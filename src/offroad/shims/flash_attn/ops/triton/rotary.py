@@ -1,5 +1,6 @@
 """FlashAttention's rotary kernel."""
 
+import torch
 from torch import Tensor
 
 from offroad.ops.rotary import rotary
@@ -20,8 +21,10 @@ def apply_rotary(
     inplace: bool = False,
     conjugate: bool = False,
 ) -> Tensor:
+    # A tracer saves the input for backward, and callers then write over it.
+    is_saved = torch.compiler.is_compiling() and torch.is_grad_enabled() and x.requires_grad
     rotated = rotary(
-        x, cos, sin, offsets=seqlen_offsets, cu_seqlens=cu_seqlens, max_seqlen=max_seqlen,
-        interleaved=interleaved, conjugate=conjugate, _names="offsets=seqlen_offsets",
+        x.clone() if is_saved else x, cos, sin, offsets=seqlen_offsets, cu_seqlens=cu_seqlens,
+        max_seqlen=max_seqlen, interleaved=interleaved, conjugate=conjugate, _names="offsets=seqlen_offsets",
     )  # fmt: skip
     return overwrite(x, rotated) if inplace else rotated

@@ -12,8 +12,7 @@ from offroad.shims._common import refuse
 from offroad.shims._flash import merge
 from offroad.shims._flash_backward import differentiate
 from offroad.shims.xformers.ops.fmha._plans import is_structured, matrix, structured
-
-QUANTIZED = "offroad does not support keys and values that are packed in int32"
+from offroad.shims.xformers.ops.fmha._quantized import from_int4
 
 
 def _heads(x: Tensor, shared: bool = False) -> Tensor:
@@ -32,8 +31,6 @@ def _plain(query: Any, key: Any, value: Any) -> list[Tensor]:
     ranks = [x.dim() if isinstance(x, Tensor) else None for x in (query, key, value)]
     if len(set(ranks)) != 1 or ranks[0] not in (3, 4, 5):
         raise InputError(f"query, key and value must be tensors that all have 3, 4 or 5 axes, not {ranks}")
-    if key.dtype == torch.int32:
-        raise NotImplementedError(QUANTIZED)
     return [x.dequantize() if hasattr(x, "dequant_func") else x for x in (query, key, value)]
 
 
@@ -51,6 +48,8 @@ def attend(
     query, key, value = _plain(query, key, value)
     shared = _is_shared(key) and _is_shared(value)
     q, k, v = _heads(query), _heads(key, shared), _heads(value, shared)
+    if k.dtype == v.dtype == torch.int32:
+        k, v = from_int4(k, q), from_int4(v, q)
     if (
         output_dtype is not None and output_dtype.itemsize > q.dtype.itemsize
     ):  # or it would be rounded already
@@ -63,7 +62,7 @@ def attend(
         lse = biased_lse(q, k, bias, scale) if return_lse else None
     if lse is not None and query.dim() == 5:
         lse = lse.unflatten(1, query.shape[2:4])
-    return out.reshape(*query.shape[:-1], value.shape[-1]).to(output_dtype or out.dtype), lse
+    return out.reshape(*query.shape[:-1], v.shape[-1]).to(output_dtype or out.dtype), lse
 
 
 def memory_efficient_attention(

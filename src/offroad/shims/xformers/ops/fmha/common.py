@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from offroad.base.devices import DEVICES
+from offroad.base.errors import InputError
 from offroad.shims._common import refuse
 from offroad.shims.xformers.ops.fmha import attn_bias as masks
-from offroad.shims.xformers.ops.fmha._attention import QUANTIZED, attend, memory_efficient_attention_backward
+from offroad.shims.xformers.ops.fmha._attention import attend, memory_efficient_attention_backward
+from offroad.shims.xformers.ops.fmha._quantized import from_fp8
 
 __all__ = [
     "AttentionBwOpBase",
@@ -137,7 +139,7 @@ class AttentionOpBase:
 
     @classmethod
     def not_supported_reasons(cls, d: Any) -> list[str]:
-        return [QUANTIZED] if isinstance(d, Inputs) and d.key.dtype == torch.int32 else []
+        return []
 
     @classmethod
     def supports(cls, inputs: Any) -> bool:
@@ -151,8 +153,17 @@ class AttentionFwOpBase(AttentionOpBase):
 
     @classmethod
     def apply(cls, inp: Inputs, needs_gradient: bool) -> tuple[Tensor, Context | None]:
+        key, value = inp.key, inp.value
+        scales: list[Any] = [getattr(inp, f"{part}_fp8_scale_shift", None) for part in "kv"]
+        if (scales[0] is None) != (scales[1] is None):
+            raise InputError("k_fp8_scale_shift and v_fp8_scale_shift must be given together")
+        if scales[0] is not None:
+            key, value = (
+                from_fp8(key, scales[0], inp.query.dtype),
+                from_fp8(value, scales[1], inp.query.dtype),
+            )
         out, lse = attend(
-            inp.query, inp.key, inp.value, inp.attn_bias, inp.p, inp.scale, inp.output_dtype, needs_gradient
+            inp.query, key, value, inp.attn_bias, inp.p, inp.scale, inp.output_dtype, needs_gradient
         )
         return out, Context(lse, out) if needs_gradient else None
 

@@ -13,11 +13,10 @@ __all__ = ["FwOp", "FwOp_Map", "InputsFp8", *(f"FwOp_S{splits}" for splits in _N
 
 @dataclass
 class InputsFp8(Inputs):
-    """Its keys and values are packed in int32, which attention refuses."""
+    """Its keys and values are fp8, four in each int32."""
 
     k_fp8_scale_shift: Tensor | None = None
     v_fp8_scale_shift: Tensor | None = None
-    q_fp8_scale_shift: Tensor | None = None
 
 
 class FwOp(AttentionFwOpBase):
