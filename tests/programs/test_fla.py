@@ -49,6 +49,26 @@ def test_real_layers(tmp_path):
         steps = [layer(part, past_key_values=cache, use_cache=True)[0] for part in x.split([68, 1, 1], 1)]
         close(torch.cat(steps, 1), layer(x)[0], 1e-4)
 
+    from pkgutil import resolve_name
+
+    small = dict(hidden_size=64, num_heads=2)
+    for name, options in (
+        ("layers.KimiDeltaAttention", dict(small, head_dim=16, num_v_heads=4, lower_bound=-3.0)),
+        ("layers.DeltaNet", dict(small, use_gate=True, allow_neg_eigval=True)),
+        ("layers.DeltaNet", dict(small, qk_activation="elu", qk_norm="sum", use_beta=False, use_short_conv=False)),
+        ("layers.GatedLinearAttention", dict(small, num_kv_heads=1, use_short_conv=True, feature_map="relu")),
+        ("layers.GatedLinearAttention", dict(small, gate_fn="sigmoid", clamp_min=-0.05)),
+        ("modules.GroupLinear", dict(in_features=64, out_features=8, groups=4)),
+        ("modules.BitLinear", dict(in_features=64, out_features=8, bias=True)),
+        ("modules.feature_map.LearnablePolySketchNonNegativeFeatureMap", dict(head_dim=64, sketch_size=4, degree=8)),
+        ("modules.feature_map.LearnableOuterProductFeatureMap", dict(head_dim=64, feature_dim=4)),
+        *((f"modules.feature_map.{kind}FeatureMap", dict(head_dim=64)) for kind in ("Hedgehog", "T2R", "DPFP", "Hadamard")),
+    ):
+        theirs, ours = randomise(resolve_name(f"fla.{name}")(**options)), offroad.resolve(f"fla.{name}")(**options)
+        assert type(theirs).__module__.startswith("fla.")
+        ours.load_state_dict(theirs.state_dict())
+        close(*(each(x[:, :12], mask[:, :12])[0] if "layers" in name else each(x[0, :3]) for each in (ours, theirs)), 1e-4)
+
     config = GatedDeltaNetConfig(
         hidden_size=32, head_dim=8, num_heads=2, num_hidden_layers=2, vocab_size=50, eos_token_id=None
     )

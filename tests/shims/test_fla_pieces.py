@@ -157,3 +157,55 @@ def test_the_references_are_plain_torch(calls):
     got = [find(f"ops.{op}.naive.naive_recurrent_{op}")(**shared, **more) for op, more in forms.items()]
     assert not calls()
     assert_close(got, [find(f"ops.fused_recurrent_{op}")(**shared, **more) for op, more in forms.items()])
+
+
+@pytest.mark.parametrize("op", ["gated_delta_rule", "kda", "gla"])
+def test_intermediate_states_are_those_at_the_chunks_starts(op):
+    (q, k, v, g), beta, state = torch.randn(4, 1, 140, 2, 4), torch.rand(1, 140, 2), torch.randn(2, 2, 4, 4)
+    g, chunk = -0.02 * g.abs(), find(f"ops.chunk_{op}")
+    inputs = q, unit(k).float(), v, g[..., 0] if op == "gated_delta_rule" else g, *[beta] * (op != "gla")
+    _, final, states = chunk(
+        *inputs, initial_state=state, cu_seqlens=torch.tensor([0, 5, 140]), return_intermediate_states=True
+    )
+    later = [
+        chunk(*(x[:, 5:end] for x in inputs), initial_state=state[1:], output_final_state=True)[1]
+        for end in (69, 133)
+    ]
+    assert final is None
+    close(states[0], torch.cat([state, *later]))
+
+
+@torch.no_grad()
+def test_kda_decodes_in_a_pool():
+    (q, k, v, g), beta, pool = torch.randn(4, 2, 1, 2, 4), torch.rand(2, 1, 2), torch.randn(3, 2, 4, 4)
+    slots, after = torch.tensor([2, 0]), pool.clone()
+    want, after[slots] = find("ops.chunk_kda")(q, k, v, g, beta, None, pool[slots], True)
+    decode = find("ops.kda.fused_recurrent.fused_recurrent_kda_fwd")
+    assert_close(decode(q, k, v, g, beta, initial_state=pool, ssm_state_indices=slots), (want, after))
+    assert_close(pool, after)
+
+
+def test_out_is_written_and_the_old_keyword_warns():
+    (q, k, v), out = torch.randn(3, 1, 5, 2, 4), torch.zeros(1, 5, 2, 4)
+    with pytest.warns(DeprecationWarning, match="state_v_first"):
+        assert find("ops.fused_recurrent_gla")(q, k, v, out=out, transpose_state_layout=True)[0] is out
+    close(out[0], recurrence(q[0], k[0], v[0], torch.zeros(5, 2, 1))[0])
+
+
+def test_soft_capped_loss_and_fused_bitlinear():
+    x, labels = torch.randn(5, 8) * 4, torch.randint(8, (5,))
+    loss = find("modules.FusedCrossEntropyLoss")(logit_scale=0.5, logit_softcapping=2.0)
+    close(loss(x, labels), functional.cross_entropy(2 * (x / 4).tanh(), labels))
+    layer = randomise(find("modules.FusedBitLinear")(8, 3, True))
+    y, step = rms(x, layer.norm.weight, 1e-8), layer.weight.abs().mean()
+    unit_of_y = y.abs().amax(1, keepdim=True) / 127
+    weight = (layer.weight / step).round().clamp(-1, 1) * step
+    close(layer(x), ((y / unit_of_y).round() * unit_of_y).float() @ weight.T + layer.bias)
+
+
+def test_assert_close_judges_by_the_ratio_of_rms():
+    x, check = torch.ones(4), find("utils.assert_close")
+    check("near", x, x * 1.01, 0.02)
+    for wrong in (x * 1.03, x * torch.nan):
+        with pytest.raises(AssertionError, match="far"):
+            check("far", x, wrong, 0.02)

@@ -194,6 +194,7 @@ def test_varlen_states():
     assert torch.equal(states, torch.stack([F.pad(x[:2].T, (1, 0)), torch.zeros(4, 3), x[4:].T]))
 
 
+@pytest.mark.filterwarnings("ignore:transpose_state_layout")
 def test_fla_options(backend):
     q, k, v, g, beta = tokens(2, 9)
     want, state = fla_chunk(q, k, v, g, beta, output_final_state=True, use_cache=True)
