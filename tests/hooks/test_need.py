@@ -56,6 +56,8 @@ def test_only_a_program_with_no_other_way_finds_it(tmp_path):
 for name in {[name[:-3] for name in LOOKING]}:
     assert not afresh(name).found and "apex" not in sys.modules, name
 import torch
+from transformers.dynamic_module_utils import check_imports
+check_imports("plain.py")  # as for a model's remote code
 for name in {[name[:-3] for name in NEEDING]}:
     layer = afresh(name).Norm(8).cuda()
     torch.testing.assert_close(layer(x := torch.randn(2, 8).cuda()), torch.nn.functional.layer_norm(x, (8,)))

@@ -142,7 +142,7 @@ class FusedLayerNorm(_Norm):
     _names = ("weight", "bias")
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
             y = in_torch("layer", input, list(self.normalized_shape), self.weight, self.bias, self.eps)
             return y.to(input.dtype)
         return fused_layer_norm_affine(input, self.weight, self.bias, self.normalized_shape, self.eps)
@@ -153,7 +153,7 @@ class FusedRMSNorm(_Norm):
 
     def forward(self: Any, input: Tensor) -> Tensor:
         """CUDA takes only a weight of the input's dtype. For another, T5 and apex's own CPU path give the weight's."""
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
             y = manual_rms_norm(input, list(self.normalized_shape), self.weight, self.eps)
             return y.to(input.dtype) if self.weight is None else y
         return mixed_dtype_fused_rms_norm_affine(input, self.weight, self.normalized_shape, self.eps)
@@ -174,7 +174,7 @@ class MixedFusedLayerNorm(FusedLayerNorm):
         super().__init__(normalized_shape, eps, True, memory_efficient)
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
             y = in_torch("layer", input, list(self.normalized_shape), self.weight, self.bias, self.eps)
             return y.to(self.weight.dtype)
         return mixed_dtype_fused_layer_norm_affine(
