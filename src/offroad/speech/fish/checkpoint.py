@@ -1,7 +1,6 @@
 """Finds a checkpoint's files, checks them, and reads them a tensor at a time. Nothing in them is run."""
 
 import json
-import math
 import os
 import pickle
 import re
@@ -18,7 +17,6 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from offroad.base.errors import InputError
-from offroad.ops.linear.rounding import _new_codes
 from offroad.speech.fish import config
 from offroad.speech.fish.config import Shapes
 
@@ -136,15 +134,13 @@ class Checkpoint:
     def tensor(self, name: str) -> Tensor:
         """Read, not mapped: a process that maps a file ends with SIGBUS if the file is then copied over."""
         path, entry, start = self._files[name]
-        dtype = _DTYPES[entry["dtype"]]
-        # On huge pages: faulting small ones in takes longer than the reading.
-        memory = _new_codes(math.prod(entry["shape"]), dtype.itemsize, torch.device("cpu")).view(-1)
+        tensor = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="cpu")
         self._check_unchanged(path)
         with open(path, "rb") as file:
             file.seek(start + entry["data_offsets"][0])
-            file.readinto(memory.numpy().data)
+            file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
         self._check_unchanged(path)
-        return memory.view(dtype).view(entry["shape"])
+        return tensor
 
     def rows(self, name: str) -> Rows:
         path, entry, start = self._files[name]
