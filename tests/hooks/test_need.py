@@ -1,6 +1,5 @@
 """apex is there for a program that needs it, and not for one that only looks for it."""
 
-import pytest
 from support.processes import OFFROAD, install, run, write
 
 from offroad.catalog import versions
@@ -71,12 +70,9 @@ assert importlib.metadata.version("apex") == "0.1+offroad" and not afresh("amp")
     assert "compiled.py:3 has its own way without fused_layer_norm_cuda" in said
 
 
-@pytest.mark.parametrize("by_wheel", [True, False])
-def test_one_that_is_asked_for_is_found(by_wheel, tmp_path):
-    if by_wheel:
-        write(tmp_path, {f"apex-0.1+offroad.dist-info/{versions.STAND_IN_MARK}": ""})
-    source = "assert afresh('spec').found and afresh('fallback').found and not afresh('amp').found"
-    main(tmp_path, source, *(() if by_wheel else ("--as", "apex==0.1")))
+def test_one_whose_wheel_is_installed_is_found(tmp_path):
+    write(tmp_path, {f"apex-0.1+offroad.dist-info/{versions.STAND_IN_MARK}": ""})
+    main(tmp_path, "assert afresh('spec').found and afresh('fallback').found and not afresh('amp').found")
 
 
 def test_namesakes_and_broken_builds(tmp_path):

@@ -45,8 +45,8 @@ def test_absent():
         assert pickle.loads(pickle.dumps(RotaryEmbedding(8))).dim == 8
         assert patches()["flash_attn"]["status"] == "applied"
 
-        for missing in ("import flash_attn.models", "from flash_attn import Tensor", "import vllm",
-                        "from sgl_kernel import rmsnorm", "from flash_attn.bert_padding import nothing"):
+        for missing in ("import flash_attn.nothing", "from flash_attn import Tensor", "import vllm",
+                        "from sgl_kernel import nothing", "from flash_attn.bert_padding import nothing"):
             try:
                 exec(missing)
             except ImportError:
