@@ -209,3 +209,15 @@ def test_assert_close_judges_by_the_ratio_of_rms():
     for wrong in (x * 1.03, x * torch.nan):
         with pytest.raises(AssertionError, match="far"):
             check("far", x, wrong, 0.02)
+
+
+def test_packed_functions_read_no_values():
+    x, edges = torch.empty(1, 19, 2, 4, device="meta"), torch.empty(5, dtype=torch.int32, device="meta")
+    layer = offroad.resolve("mamba_ssm.Mamba3")(8, 8, headdim=4, is_mimo=True, device="meta")
+    results = (
+        find("ops.fused_recurrent_linear_attn")(x, x, x, reverse=True, normalize=True, cu_seqlens=edges)[0],
+        find("ops.utils.chunk_local_cumsum")(x, 4, cu_seqlens=edges),
+        find("modules.token_shift.token_shift")(x.flatten(2), edges),
+        layer(x.flatten(2), cu_seqlens=edges),
+    )
+    assert [y.numel() for y in results] == [x.numel()] * 4

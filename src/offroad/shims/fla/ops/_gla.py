@@ -25,9 +25,9 @@ def _run(
     if out is not None:
         check_out("out", out, v.shape, inputs[0].dtype, v.device)
     sequences = Sequences(v, cu_seqlens) if reverse else None
-    q, k, v, g, gk, gv = (
-        inputs if sequences is None else (x if x is None else sequences.reversed(x) for x in inputs)
-    )
+    if sequences is not None:
+        inputs = tuple(x if x is None else sequences.reversed(x) for x in inputs)
+    q, k, v, g, gk, gv = inputs
     y, state = accumulate(
         q, k, v, g, g_key=gk, g_value=gv, cu_seqlens=cu_seqlens, _names=_options.NAMES, **options
     )

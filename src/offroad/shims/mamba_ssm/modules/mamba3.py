@@ -84,7 +84,7 @@ class Mamba3(nn.Module):
         return [self.d_inner, self.d_inner, keys, keys, *[self.nheads] * 3, self.num_rope_angles]
 
     def _mix(
-        self, u: Tensor, start: Sequence[Tensor], cu_seqlens: Tensor | None = None
+        self, u: Tensor, start: Sequence[Any], cu_seqlens: Tensor | None = None
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         z, x, B, C, dt, A, trap, angles = self.in_proj(u).split_with_sizes(self._widths(), -1)
         z, x = (part.unflatten(-1, (self.nheads, self.headdim)) for part in (z, x))
@@ -95,8 +95,8 @@ class Mamba3(nn.Module):
         call = _mamba3.Call(
             self.C_norm(C), self.B_norm(B), x, decay.mT, dt.mT, trap.mT, self.C_bias, self.B_bias,
             angles[:, :, None].expand(-1, -1, self.nheads, -1), self.D, None if self.is_outproj_norm else z,
-            *start,
-        )._replace(MIMO_V=to_x, MIMO_Z=to_z)  # fmt: skip
+            start[0], start[1], start[2], start[3], to_x, to_z,
+        )  # fmt: skip
         y, states = _mamba3.run(call, cu_seqlens, pairwise=not self.is_mimo)
         if self.is_outproj_norm:
             y = self.norm(y.flatten(-2), _mamba3.by_rank(z, to_z).flatten(-2)).view(y.shape)
@@ -116,7 +116,7 @@ class Mamba3(nn.Module):
             states = self._get_states_from_cache(inference_params, len(u))
             return self.step(only_token(u), *states)[0][:, None]
         check_rank("u", u, 3, "batch, tokens, dim")
-        out, final = self._mix(u, (), cu_seqlens)
+        out, final = self._mix(u, [None] * 4, cu_seqlens)
         if inference_params is not None:
             for state, value in zip(
                 self._get_states_from_cache(inference_params, len(final[0])), final, strict=True
