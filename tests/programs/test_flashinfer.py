@@ -49,8 +49,33 @@ ENGINE = """
     check(step, [[3], [1]], [1, 2])
 """
 
+# diffusers' layer would call FlashInfer's fp4 product on a GPU of capability 10.
+LOOKING = """
+    import importlib.util, unittest.mock
+    assert importlib.util.find_spec("flashinfer") is None
+    try:
+        import flashinfer
+        product = flashinfer.mm_bf16
+    except ImportError:
+        product = torch.mm
+    assert product is torch.mm
 
-def test_an_engines_step_as_a_graph_and_compiled(tmp_path):
+    import flashinfer  # from here on anyone finds it
+    from diffusers.quantizers.bfl import utils
+
+    layer, x = utils.BFLNVFP4Linear(32, 8, bias=False, compute_dtype=torch.float32), torch.randn(2, 32)
+    rounded = utils.quantize_nvfp4(torch.randn(8, 32))
+    layer.weight.data, layer.weight_scale, layer.weight_scale_2 = rounded
+
+    class OnCuda(torch.Tensor):
+        is_cuda = True
+
+    with unittest.mock.patch("torch.cuda.get_device_capability", return_value=(10, 0)):
+        close(layer(x.as_subclass(OnCuda)), x @ utils.dequantize_nvfp4(*rounded).T)
+"""
+
+
+def test_those_who_only_look_keep_their_path_and_an_engine_gets_ours(tmp_path):
     source = """
     import importlib.metadata, pytest
     assert (flashinfer.__version__, importlib.metadata.version("flashinfer-python")) == ("0.6.18", "0.6.18+offroad")
@@ -68,7 +93,7 @@ def test_an_engines_step_as_a_graph_and_compiled(tmp_path):
     with pytest.raises(RuntimeError, match="positions has a place outside"):
         graph.replay()
     """
-    run_host(tmp_path, [], ENGINE + source)
+    run_host(tmp_path, ["diffusers"], LOOKING + ENGINE + source)
 
 
 def test_the_real_package_gets_our_kernels_and_wrappers(tmp_path):
@@ -115,33 +140,6 @@ def test_the_signatures_are_the_real_ones(tmp_path):
     """
     variables = {"FLASHINFER_WORKSPACE_BASE": tmp_path}
     run(sys.executable, script(tmp_path, source), env=environment("flashinfer") | variables)
-
-
-def test_those_who_only_look_for_it_keep_their_path(tmp_path):
-    source = """
-    import importlib.util
-    assert importlib.util.find_spec("flashinfer") is None
-    try:
-        import flashinfer
-        product = flashinfer.mm_bf16
-    except ImportError:
-        product = torch.mm
-    assert product is torch.mm
-
-    import flashinfer  # from here on anyone finds it
-    from diffusers.quantizers.bfl import utils
-
-    layer, x = utils.BFLNVFP4Linear(32, 8, bias=False, compute_dtype=torch.float32), torch.randn(2, 32)
-    rounded = utils.quantize_nvfp4(torch.randn(8, 32))
-    layer.weight.data, layer.weight_scale, layer.weight_scale_2 = rounded
-
-    class OnCuda(torch.Tensor):
-        is_cuda = True
-
-    torch.cuda.get_device_capability = lambda device: (10, 0)
-    close(layer(x.as_subclass(OnCuda)), x @ utils.dequantize_nvfp4(*rounded).T)
-    """
-    run_host(tmp_path, ["diffusers"], source)
 
 
 def test_pip_installs_the_stand_in_wheels(tmp_path):

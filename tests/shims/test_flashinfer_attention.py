@@ -239,6 +239,20 @@ def test_a_shared_prefix():
     close(wrapper.run(problem.packed, problem.cache), problem.wanted(causal=True)[0])
 
 
+def test_a_shared_prefix_that_is_not_paged():
+    shared = torch.randn(5, 2, KV_HEADS, DIM).half()
+    for kind, queries, options in (
+        ("Decode", [1, 1], {}),
+        ("Prefill", [2, 3], {"causal": True, "sm_scale": 0.4}),
+    ):
+        problem = Problem(queries, [4, 7], dtype=torch.half)
+        problem.kv = [torch.cat([shared, kv]) for kv in problem.kv]
+        wrapper = getattr(flashinfer, f"Batch{kind}WithSharedPrefixPagedKVCacheWrapper")(WORKSPACE)
+        wrapper.begin_forward(*[problem.qo_indptr] * (kind == "Prefill"), *problem.pages, *problem.sizes)
+        got = wrapper.forward(problem.packed, *shared.unbind(1), problem.cache, **options)
+        close(got, problem.wanted(**options)[0], 2e-3)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_latent_attention(causal, backend):
     problem = Problem()

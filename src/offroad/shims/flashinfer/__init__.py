@@ -18,6 +18,8 @@ from offroad.shims.flashinfer import (
 )
 from offroad.shims.flashinfer.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from offroad.shims.flashinfer.cascade import (
+    BatchDecodeWithSharedPrefixPagedKVCacheWrapper,
+    BatchPrefillWithSharedPrefixPagedKVCacheWrapper,
     MultiLevelCascadeAttentionWrapper,
     merge_state,
     merge_state_in_place,
@@ -89,9 +91,11 @@ from offroad.shims.flashinfer.utils import next_positive_power_of_2
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchDecodeWithSharedPrefixPagedKVCacheWrapper",
     "BatchMLAPagedAttentionWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
+    "BatchPrefillWithSharedPrefixPagedKVCacheWrapper",
     "BlockSparseAttentionWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "MultiLevelCascadeAttentionWrapper",

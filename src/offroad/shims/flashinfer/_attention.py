@@ -49,6 +49,8 @@ def attend(
     for each in (q_scale, k_scale):
         scale *= 1 if each is None else float(each)
 
+    factor: Tensor | float | None
+    sums: Tensor | None
     q, factor = _dequantised(q, k.shape[-2], head_scales)
     if v_scale is not None and float(v_scale) != 1:
         factor = float(v_scale) * (1 if factor is None else factor)

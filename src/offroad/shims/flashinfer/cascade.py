@@ -13,10 +13,17 @@ from offroad.shims._common import overwrite
 from offroad.shims.flashinfer._masked import merged
 from offroad.shims.flashinfer._tensors import Cache, check, check_writable
 from offroad.shims.flashinfer._wrapper import DType
-from offroad.shims.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
+from offroad.shims.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper, single_prefill_with_kv_cache
 
-__all__ = ["MultiLevelCascadeAttentionWrapper", "merge_state", "merge_state_in_place", "merge_states"]
-KERNELS, STATEFUL = __all__[1:], __all__[:1]
+__all__ = [
+    "BatchDecodeWithSharedPrefixPagedKVCacheWrapper",
+    "BatchPrefillWithSharedPrefixPagedKVCacheWrapper",
+    "MultiLevelCascadeAttentionWrapper",
+    "merge_state",
+    "merge_state_in_place",
+    "merge_states",
+]
+KERNELS, STATEFUL = __all__[3:], __all__[:3]
 
 _State = tuple[Tensor, Tensor]
 
@@ -83,7 +90,7 @@ class MultiLevelCascadeAttentionWrapper:
             paged_kv_last_page_len_buf_arr,
         )
         self._levels = [
-            BatchPrefillWithPagedKVCacheWrapper(float_workspace_buffer, kv_layout, use_cuda_graph, *buffers)  # type: ignore[arg-type]
+            BatchPrefillWithPagedKVCacheWrapper(float_workspace_buffer, kv_layout, use_cuda_graph, *buffers)
             for buffers in _by_level(
                 num_levels, *([None] * num_levels if each is None else each for each in lists)
             )
@@ -136,6 +143,82 @@ class MultiLevelCascadeAttentionWrapper:
         return _merged(*map(torch.stack, zip(*states, strict=True)))[0]
 
     forward = run
+
+
+class _SharedPrefix:
+    """The earlier form, of two levels. The prefix is not paged."""
+
+    def __init__(self, float_workspace_buffer: Tensor, kv_layout: str = "NHD") -> None:
+        self._own = BatchPrefillWithPagedKVCacheWrapper(float_workspace_buffer, kv_layout)
+        self._kv_layout = kv_layout
+
+    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
+        self._own.reset_workspace_buffer(float_workspace_buffer, int_workspace_buffer)
+
+    def end_forward(self) -> None:
+        """Does nothing, as upstream's does."""
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, causal: bool, scale: float | None
+    ) -> Tensor:
+        own = self._own.forward_return_lse(q, cache, causal, sm_scale=scale)
+        shared = single_prefill_with_kv_cache(
+            q, k, v, kv_layout=self._kv_layout, sm_scale=scale, return_lse=True
+        )
+        return merge_state(*shared, *own)[0]
+
+
+class BatchDecodeWithSharedPrefixPagedKVCacheWrapper(_SharedPrefix):
+    def begin_forward(
+        self,
+        unique_kv_indptr: Tensor,
+        unique_kv_indices: Tensor,
+        unique_kv_last_page_len: Tensor,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        page_size: int,
+        data_type: DType = "float16",
+    ) -> None:
+        queries = torch.arange(len(unique_kv_indptr), device="cpu")
+        pages = unique_kv_indptr, unique_kv_indices, unique_kv_last_page_len
+        self._own.plan(
+            queries, *pages, num_qo_heads, num_kv_heads, head_dim, page_size, q_data_type=data_type
+        )
+
+    def forward(self, q: Tensor, k_shared: Tensor, v_shared: Tensor, unique_kv_cache: Cache) -> Tensor:
+        return self._attend(q, k_shared, v_shared, unique_kv_cache, False, None)
+
+
+class BatchPrefillWithSharedPrefixPagedKVCacheWrapper(_SharedPrefix):
+    def begin_forward(
+        self,
+        qo_indptr: Tensor,
+        paged_kv_indptr: Tensor,
+        paged_kv_indices: Tensor,
+        paged_kv_last_page_len: Tensor,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        page_size: int,
+    ) -> None:
+        pages = paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
+        self._own.plan(qo_indptr, *pages, num_qo_heads, num_kv_heads, head_dim, page_size)
+
+    def forward(
+        self,
+        q: Tensor,
+        k_shared: Tensor,
+        v_shared: Tensor,
+        unique_kv_cache: Cache,
+        causal: bool = False,
+        use_fp16_qk_reduction: bool = False,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+    ) -> Tensor:
+        """As in upstream's, nothing is rotated, whatever `rope_scale` and `rope_theta` are."""
+        return self._attend(q, k_shared, v_shared, unique_kv_cache, causal, sm_scale)
 
 
 def _by_level(levels: int, *lists: Sequence[Any]) -> list[tuple[Any, ...]]:

@@ -98,11 +98,12 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         refuse(profiler_buffer=profiler_buffer, kv_len=kv_len, page_table=page_table, o_scale=o_scale)
         refuse(ckv_scale=ckv_scale, ckv_scale_arr=ckv_scale_arr, kpe_scale=kpe_scale)
         form, scoring = self._planned()
+        pages_of: tuple[int | str, int] = "pages", form.page[0]
         for name, x, shape in (
             ("q_nope", q_nope, (self._tokens, form.heads, form.dim_v)),
             ("q_pe", q_pe, (self._tokens, form.heads, form.dim)),
-            ("ckv_cache", ckv_cache, ("pages", *form.page, form.dim_v)),
-            ("kpe_cache", kpe_cache, ("pages", *form.page, form.dim)),
+            ("ckv_cache", ckv_cache, (*pages_of, form.dim_v)),
+            ("kpe_cache", kpe_cache, (*pages_of, form.dim)),
         ):
             check(f"{name}, as planned,", x, shape, [form.q_dtype], self.device)
         check_results(q_nope, form.dim_v, form.q_dtype, out, lse)
