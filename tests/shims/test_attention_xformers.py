@@ -138,7 +138,7 @@ def test_quantized_inputs():
 
 def test_quantized_caches():
     q, halves = torch.randn(1, 3, 2, 16), torch.rand(2, 1, 5, 1, 2, 2).half()
-    scale, shift = halves.double()[..., None].unbind(-2)
+    scale, shift = halves[..., None].unbind(-2)
     codes = torch.randint(16, (2, 1, 5, 1, 2, 8))
     nibbles = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
     packed = torch.cat([x.view(torch.int32)[..., 0] for x in (halves, nibbles)], -1).expand(-1, -1, -1, 2, -1)
@@ -154,7 +154,7 @@ def test_quantized_caches():
         q, *codes.view(torch.int32), k_fp8_scale_shift=scales[0], v_fp8_scale_shift=scales[1]
     )
     got, _ = xformers("ops.fmha.triton_splitk.FwOp").apply(inputs, False)
-    close(got, attend(q, *(codes.double() * scale[..., 0, :] + shift[..., 0, :])))
+    close(got, attend(q, *(codes.half() * scale[..., 0, :] + shift[..., 0, :])))
 
 
 @pytest.mark.parametrize("adjacents", [True, False])

@@ -7,9 +7,9 @@ from offroad.base.errors import InputError
 
 
 def _restored(codes: Tensor, scale_shift: Tensor, dtype: torch.dtype) -> Tensor:
-    """`codes` has one more axis than `scale_shift`."""
-    halves = scale_shift[..., None].contiguous().view(torch.float16).float()
-    return (codes.float() * halves[..., :1] + halves[..., 1:]).to(dtype)
+    """`codes` has one more axis than `scale_shift`. Upstream's kernel works in fp16 too."""
+    halves = scale_shift[..., None].contiguous().view(torch.float16)
+    return (codes.half() * halves[..., :1] + halves[..., 1:]).to(dtype)
 
 
 def from_int4(packed: Tensor, query: Tensor) -> Tensor:
