@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 import pytest
 from support.processes import HOSTS, OFFROAD, ROOT, UPSTREAM, run
 
+from offroad import shims
 from offroad.catalog import stand_ins
 
 # By package: the folder that holds the real one.
@@ -65,7 +66,14 @@ def surface(folder, package):
     """(module, "") for each public module, and (module, name) for each of its public names."""
     for file in sorted([*folder.glob(f"{package}.py"), *(folder / package).rglob("*.py")]):
         parts = [part for part in file.relative_to(folder).with_suffix("").parts if part != "__init__"]
-        if all(part.isidentifier() and not part.startswith("_") for part in parts):
+        # Most of FlashInfer's million lines lie in folders that are left out whole, and take long to parse.
+        if (
+            package == "flashinfer"
+            and parts[2:]
+            and not shims.source_file(folder_name := ".".join(parts[:2]))
+        ):
+            yield folder_name, ""
+        elif all(part.isidentifier() and not part.startswith("_") for part in parts):
             names = {name for name in public_names(file, package) if not name.startswith("_")}
             yield from ((".".join(parts), name) for name in ["", *sorted(names)])
 
@@ -84,7 +92,7 @@ def matches(name, pattern):
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_each_public_name_is_ours_or_listed(package, tmp_path):
-    wanted = list(surface(PACKAGES[package], package))
+    wanted = list(dict.fromkeys(surface(PACKAGES[package], package)))
     assert wanted, "run `make test-hosts`"
     (tmp_path / "names.json").write_text(json.dumps(wanted))
     printed = run(OFFROAD, "run", "-c", ASK, tmp_path / "names.json", package).stdout
