@@ -22,6 +22,10 @@ _FOR_THIS_CPU = "-march=native" if platform.machine().lower() in ("x86_64", "amd
 class BuildError(Exception):
     """There is no compiler, or it failed."""
 
+    def __init__(self, why: str, output: str = "") -> None:
+        super().__init__(why)
+        self.output = output
+
 
 @functools.cache
 def compiler() -> tuple[str, ...]:
@@ -38,24 +42,37 @@ def why_absent() -> str | None:
     return f"there is no C++ compiler ({f'CXX names {named}' if named else 'install g++ or clang'})"
 
 
-def _run(*arguments: str, source: str = "") -> str:
-    if why := why_absent():
+@functools.cache
+def gcc() -> tuple[str, ...]:
+    """The command of GCC 11 or later, which is empty if there is none."""
+    for command in (compiler(), ("g++",)):
+        with suppress(BuildError):
+            version = run("-E", "-P", "-xc++", "-", source="__GNUC__ __clang__", command=command).split()
+            if version[1:] == ["__clang__"] and version[0].isdigit() and int(version[0]) >= 11:
+                return command
+    return ()
+
+
+def run(*arguments: str, source: str = "", command: Sequence[str] = (), seconds: int = _MOST_SECONDS) -> str:
+    if not command and (why := why_absent()):
         raise BuildError(why)
     try:
         done = subprocess.run(
-            [*compiler(), *arguments],
+            [*(command or compiler()), *arguments],
             input=source,
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_MOST_SECONDS,
+            timeout=seconds,
+            env=os.environ | {"LC_ALL": "C"},  # its messages are read
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"the C++ compiler did not finish ({type(error).__name__})") from None
     if done.returncode:
-        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        errors = [line for line in done.stderr.splitlines() if "error:" in line or "ld: " in line]
         raise BuildError(
-            f"the C++ compiler failed ({errors[0][:200] if errors else f'exit {done.returncode}'})"
+            f"the C++ compiler failed ({errors[0][:400] if errors else f'exit {done.returncode}'})",
+            done.stderr,
         )
     return done.stdout
 
@@ -63,7 +80,7 @@ def _run(*arguments: str, source: str = "") -> str:
 @functools.cache
 def identity() -> str:
     """The compiler's own macros name its version, and each of this CPU's instruction sets."""
-    return "\n".join(sorted(_run(_FOR_THIS_CPU, "-dM", "-E", "-xc++", "-").splitlines()))
+    return "\n".join(sorted(run(_FOR_THIS_CPU, "-dM", "-E", "-xc++", "-").splitlines()))
 
 
 def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
@@ -74,7 +91,7 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     try:
         with tempfile.TemporaryDirectory(prefix="offroad-") as folder:
             built = Path(folder, f"{key}.so")
-            _run(
+            run(
                 _FOR_THIS_CPU,
                 "-shared",
                 "-fPIC",

@@ -1,0 +1,226 @@
+"""Builds an extension for the CPU: preprocess, rewrite, compile with each access instrumented, and link."""
+
+import functools
+import hashlib
+import os
+import platform
+import re
+import sys
+import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from offroad.jit import cache, toolchain
+from offroad.jit.cuda import features, headers
+from offroad.jit.cuda.extension import Extension, Unit
+from offroad.jit.cuda.features import Refusal
+from offroad.jit.cuda.joining import joined
+from offroad.jit.cuda.rewrite import rewrite
+from offroad.jit.cuda.tokens import Source
+
+_HERE = Path(__file__).parent
+_MOST_SECONDS = 3600
+_REFUSED = b"refused: "
+_COMMON = ("-fPIC", "-w", "-pipe", "-fvisibility=hidden", "-fno-strict-aliasing", "-fcf-protection=none")
+# runtime/ answers the sanitizers' calls, and their own libraries are not linked.
+_FLAGS = (
+    *(*_COMMON, "-std=gnu++20", "-O1", "-fwrapv", "-fno-thread-jumps", "-fpermissive"),
+    *("-fsanitize=thread,shift-exponent,float-cast-overflow", "--param=tsan-instrument-func-entry-exit=0"),
+)
+_IN_SHARED_HEADER = ("torch", "prelude", "core", "vectors", "maths", "half", "threads", "api", "launch")
+_MAY_COME_OF_JOINING = re.compile(
+    r"redefin|redeclar|conflict|ambig|default argument|declared .extern|after inst"
+)
+_NEEDS_MORE_OF_TORCH = re.compile(r"error: .*\b(torch|autograd|nn|jit|Variable)\b")
+
+
+def why_not() -> str | None:
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return "CUDA kernels run only on Linux, on x86-64 or 64-bit Arm"
+    return None if toolchain.gcc() else "there is no g++ of version 11 or later"
+
+
+@functools.cache
+def _torch() -> Path:
+    spec = find_spec("torch")
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
+
+
+@functools.cache
+def made_for() -> str:
+    """What a built library can be loaded into."""
+    return f"torch {metadata.version('torch')} on {sysconfig.get_config_var('SOABI')}"
+
+
+@functools.cache
+def _digest(*patterns: str) -> str:
+    files = sorted(file for pattern in patterns for file in _HERE.glob(pattern))
+    return _key([file.read_bytes() for file in files], _gcc("--version"), _gcc("-dumpmachine"), _FLAGS)
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+def _gcc(*arguments: object) -> str:
+    return toolchain.run(*map(str, arguments), command=toolchain.gcc(), seconds=_MOST_SECONDS)
+
+
+def _say(sentence: str) -> None:
+    if sys.stderr is not None:
+        print(f"offroad: {sentence}", file=sys.stderr, flush=True)
+
+
+def library(extension: Extension) -> bytes:
+    """From the cache if it can. It raises Refusal, and the cache keeps that too."""
+    if why := why_not():
+        raise Refusal(why)
+    reaches = {unit: unit.reach() for unit in extension.units}
+    contents = [(unit.path.name, list(files.values())) for unit, (files, _) in reaches.items()]
+    linked = [Path(each).read_bytes() if os.path.isfile(each) else each for each in extension.link]
+    key = _key(extension.name, contents, linked, made_for(), _digest("**/*.py", "**/*.h", "**/*.cpp"))
+    built = cache.read(key)
+    if built is None:
+        _say(f"building the CUDA extension {extension.name} for the CPU; later runs will use the cache")
+        with tempfile.TemporaryDirectory(prefix="offroad-") as folder:
+            build = _Build(extension, Path(folder), {unit: needs for unit, (_, needs) in reaches.items()})
+            try:
+                built = build.run()
+            except toolchain.BuildError as error:
+                built = _REFUSED + _explain(error).encode()
+                if not re.search(r":\d+:\d+: error:", error.output):  # the machine's fault, perhaps
+                    raise Refusal(_explain(error)) from None
+        # A file that is included through a macro is not in the key.
+        known = {file for files, _ in reaches.values() for file in files}
+        if all(file in known or file.is_relative_to(Path(folder).resolve()) for file in build.read):
+            cache.keep(key, built)
+    if built.startswith(_REFUSED):
+        raise Refusal(built.removeprefix(_REFUSED).decode())
+    return built
+
+
+def _explain(error: toolchain.BuildError) -> str:
+    missing = re.search(r"^(.+?:\d+):\d+: fatal error: (\S+): No such file", error.output, re.MULTILINE)
+    if missing and (feature := features.of_header(missing[2])):
+        return f"it uses {feature} at {missing[1]}, which offroad does not run"
+    return str(error)
+
+
+class _Build:
+    def __init__(self, extension: Extension, folder: Path, needs_torch: dict[Unit, bool]) -> None:
+        self.extension, self.folder, self.needs_torch = extension, folder, needs_torch
+        self.read: set[Path] = set()
+        headers.write(folder / "include")
+        torchs = (_torch() / "include", _torch() / "include/torch/csrc/api/include")
+        systems = (f"-isystem{each}" for each in (*torchs, sysconfig.get_path("include")))
+        self.flags = (*_FLAGS, f"-I{folder / 'include'}", f"-I{headers.INCLUDE}", *systems)
+
+    def run(self) -> bytes:
+        jobs = os.environ.get("MAX_JOBS", "")
+        with ThreadPoolExecutor(int(jobs) if jobs.isdigit() and int(jobs) else _most_jobs()) as pool:
+            runtime = pool.submit(self.runtime)
+            libraries = []
+            if any(self.needs_torch.values()):
+                self.shared_header()
+                libraries = [f"-L{_torch() / 'lib'}", "-lc10", "-ltorch", "-ltorch_cpu", "-ltorch_python"]
+            objects = self.objects(pool)
+        built = self.folder / "built.so"
+        # The runtime comes first, so that it keeps its own copies of templates, which are not instrumented.
+        # Files may each define a device function of one name, and have inlined it.
+        linking = ("-shared", "-s", "-Wl,--allow-multiple-definition", "-o", built, runtime.result())
+        _gcc(*linking, *objects, *libraries, *self.extension.link)
+        return built.read_bytes()
+
+    def runtime(self) -> Path:
+        key, path = _digest("build.py", "runtime/*", "include/offroad/core.h"), self.folder / "runtime.o"
+        if (kept := cache.read(key)) is None:
+            # In an older dialect it would borrow the extension's std::string, which is instrumented.
+            source = _HERE / "runtime/runtime.cpp"
+            _gcc(*_COMMON, "-std=gnu++20", "-O2", f"-I{headers.INCLUDE}", "-c", source, "-o", path)
+            cache.keep(key, path.read_bytes())
+        else:
+            path.write_bytes(kept)
+        return path
+
+    def shared_header(self) -> None:
+        header = self.folder / "shared.h"
+        header.write_text("#include <offroad/torch.h>\n")
+
+        def precompile(path: Path) -> None:
+            _say("precompiling torch's headers, which is done once")
+            _gcc(*self.flags, "-xc++-header", header, "-o", path)
+
+        # It remembers where the headers were, so each environment has its own.
+        ours = _digest(*(f"include/offroad/{name}.h" for name in _IN_SHARED_HEADER))
+        if kept := cache.header(_key(ours, made_for(), _torch(), _HERE), precompile):
+            (self.folder / "shared.h.gch").symlink_to(kept)
+
+    def objects(self, pool: ThreadPoolExecutor) -> list[Path]:
+        units = self.extension.units
+        texts = dict(zip(units, pool.map(self.preprocess, units), strict=True))
+        together = [unit for unit in units if self.needs_torch[unit]]
+        done = []
+        if len(together) > 1 and (text := joined([texts[unit] for unit in together], str(headers.INCLUDE))):
+            try:
+                done.append(self.compile(text, self.folder / "joined.o"))
+                units = tuple(unit for unit in units if unit not in together)
+            except toolchain.BuildError as error:
+                if not _MAY_COME_OF_JOINING.search(str(error)) and not _NEEDS_MORE_OF_TORCH.search(
+                    str(error)
+                ):
+                    raise
+        return [*done, *pool.map(self.compile_alone, units, map(texts.get, units))]
+
+    def path(self, unit: Unit, suffix: str) -> Path:
+        return self.folder / f"{self.extension.units.index(unit)}{suffix}"
+
+    def compile_alone(self, unit: Unit, text: str) -> Path:
+        try:
+            return self.compile(text, self.path(unit, ".o"))
+        except toolchain.BuildError as error:
+            if not (self.needs_torch[unit] and _NEEDS_MORE_OF_TORCH.search(str(error))):
+                raise
+        return self.compile(self.preprocess(unit, whole_torch=True), self.path(unit, ".o"))
+
+    def compile(self, text: str, output: Path, adds_typename: bool = False) -> Path:
+        source, rewritten = Source(text, str(headers.INCLUDE)), output.with_suffix(".ii")
+        self.read.update(Path(file).resolve() for file in source.own_files if not file.startswith("<"))
+        rewritten.write_text(rewrite(source, adds_typename), errors="surrogateescape")
+        try:
+            _gcc(*_FLAGS, "-fmax-errors=1", "-c", rewritten, "-o", output)
+        except toolchain.BuildError as error:
+            if adds_typename or "is parsed as a non-type" not in str(error):
+                raise
+            return self.compile(text, output, adds_typename=True)
+        return output
+
+    def preprocess(self, unit: Unit, whole_torch: bool = False) -> str:
+        lines = [
+            '#include "shared.h"' if self.needs_torch[unit] else "#include <offroad/prelude.h>",
+            *["#define OFFROAD_WHOLE_TORCH", "#include <torch/extension.h>"] * whole_torch,
+            *["#define OFFROAD_CU"] * unit.is_cuda,
+            "#include <offroad/source.h>",
+            f"#define TORCH_EXTENSION_NAME {self.extension.name}",
+            "#define TORCH_API_INCLUDE_EXTENSION_H",
+            *unit.directives,
+            *['extern "C" {'] * (unit.path.suffix == ".c"),
+            f'#include "{unit.path}"',
+            *["}"] * (unit.path.suffix == ".c"),
+        ]
+        wrapper, text = self.path(unit, ".cpp"), self.path(unit, ".txt")
+        wrapper.write_text("\n".join([*lines, ""]))
+        folders = (f"-I{folder}" for folder in unit.folders)
+        _gcc(
+            *self.flags, *folders, "-E", "-fpch-preprocess", "-ftrack-macro-expansion=0", wrapper, "-o", text
+        )
+        return text.read_text(errors="surrogateescape")
+
+
+def _most_jobs() -> int:
+    """A compiler with torch's headers takes up to 2 GiB."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return max(1, min(len(os.sched_getaffinity(0)), memory >> 31))

@@ -1,0 +1,94 @@
+"""Whether a program has a way without its extension. That way is far faster than CUDA kernels on a CPU."""
+
+import ast
+import functools
+import os
+from collections.abc import Collection, Iterable
+from types import FrameType
+
+from offroad.base import report
+from offroad.redirect import callers, fallbacks, handlers, syntax
+
+
+def file_of(frame: FrameType) -> str:
+    """setuptools runs a setup.py as a string."""
+    file = callers.file_of(frame)
+    return frame.f_globals.get("__file__", file) if file == "<string>" else file
+
+
+def own_frames(origin: FrameType) -> list[FrameType]:
+    return list(fallbacks._own_frames(origin))
+
+
+def has_own_path(frames: Iterable[FrameType], errors: Collection[str]) -> bool:
+    """Whether one of these frames catches the failure and carries on."""
+    for depth, frame in enumerate(frames):
+        tree = fallbacks.tree_of(file_of(frame))
+        first = 0 if frame.f_code.co_name == "<module>" else frame.f_code.co_firstlineno
+        for guard in reversed(list(handlers.guards(tree))):
+            if frame.f_lineno not in guard.lines or guard.lines.start < first:
+                continue
+            if (handler := guard.handler_of(errors, frame.f_globals)) is None:
+                continue
+            if raised := syntax.raised_by(handler.body):
+                errors = errors if raised in ("Exception", handler.name) else (raised,)
+            elif _carries_on(frame, depth, tree, guard, handler):
+                where = f"{file_of(frame)}:{frame.f_lineno}"
+                reason = (
+                    f"{where} has its own way without its CUDA extension, so offroad does not supply that"
+                )
+                report.event(f"redirect.extensions.{where}", "skipped", reason, report.ATTENTION)
+                return True
+            else:
+                return False
+    return False
+
+
+def _carries_on(
+    frame: FrameType, depth: int, tree: ast.Module, guard: handlers.Guard, handler: ast.ExceptHandler
+) -> bool:
+    if handlers.is_for_memory(handler):
+        return False
+    if not handlers.only_reports(handler) or handlers.assigned(handler):
+        return True
+    # The handler only logs. The program carries on if it lacks nothing that the `try` would have given it.
+    names = {name.partition(".")[0] for name in handlers.results(guard, tree, tree)}
+    imported = [
+        each for node in guard.body if isinstance(node, ast.Import | ast.ImportFrom) for each in node.names
+    ]
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    names |= used & {each.asname or each.name.partition(".")[0] for each in imported}
+    if not names <= {*frame.f_locals, *frame.f_globals}:
+        return False
+    return bool(names) or depth == 0 or isinstance(guard.body[-1], ast.Return)
+
+
+@functools.cache
+def chooses_by_toolkit(filename: str) -> bool:
+    """Whether the file tests CUDA_HOME, other than to give up without it."""
+    tree = fallbacks.tree_of(filename)
+    tests: list[ast.AST] = []
+    gates: set[ast.AST] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assert) or (
+            isinstance(node, ast.If) and (syntax.raised_by(node.body) or syntax.raised_by(node.orelse))
+        ):
+            gates.update(ast.walk(node.test))
+        elif isinstance(node, ast.If | ast.IfExp):
+            tests.append(node.test)
+        elif isinstance(node, ast.Compare | ast.BoolOp) or syntax.last_name(node) == "bool":
+            tests.append(node)
+    parts = (part for test in tests for part in ast.walk(test))
+    return any(syntax.last_name(part) == "CUDA_HOME" and part not in gates for part in parts)
+
+
+def build_is_forced() -> bool:
+    """These are how setup scripts are told to build for a GPU that is not there."""
+    return bool(os.environ.get("TORCH_CUDA_ARCH_LIST")) or os.environ.get("FORCE_CUDA") == "1"
+
+
+def is_optional(frame: FrameType) -> bool:
+    """Whether a setup script would have carried on had this call of CUDAExtension failed."""
+    guards = handlers.guards(fallbacks.tree_of(file_of(frame)))
+    caught = (guard.handler_of(("OSError",)) for guard in guards if frame.f_lineno in guard.lines)
+    return any(handler is not None and not syntax.raised_by(handler.body) for handler in caught)

@@ -1,0 +1,151 @@
+// CUDA's maths beyond the C library's. Its fast approximations are computed in full.
+#pragma once
+
+namespace offroad {
+template <class To, class From>
+constexpr To bits_as(const From& value) { return __builtin_bit_cast(To, value); }
+
+// As a GPU converts: to the nearest that fits, and NaN to zero.
+template <class To>
+inline To saturated(double value) {
+  using Limits = std::numeric_limits<To>;
+  return value != value ? 0 : value <= double(Limits::min()) ? Limits::min() : value >= double(Limits::max()) ? Limits::max() : To(value);
+}
+}  // namespace offroad
+
+#define OFFROAD_EXTREMES(Result, A, B)                                                       \
+  constexpr Result min(A a, B b) { return (Result)a < (Result)b ? a : b; }   \
+  constexpr Result max(A a, B b) { return (Result)a > (Result)b ? a : b; }
+#define OFFROAD_INTEGER_EXTREMES(T)             \
+  OFFROAD_EXTREMES(T, T, T)                     \
+  OFFROAD_EXTREMES(unsigned T, unsigned T, T)   \
+  OFFROAD_EXTREMES(unsigned T, T, unsigned T)   \
+  OFFROAD_EXTREMES(unsigned T, unsigned T, unsigned T)
+#define OFFROAD_REAL_EXTREMES(Result, A, B)                                \
+  constexpr Result min(A a, B b) { return a < b || b != b ? a : b; }       \
+  constexpr Result max(A a, B b) { return a > b || b != b ? a : b; }
+OFFROAD_INTEGER_EXTREMES(int)
+OFFROAD_INTEGER_EXTREMES(long)
+OFFROAD_INTEGER_EXTREMES(long long)
+OFFROAD_REAL_EXTREMES(float, float, float)
+OFFROAD_REAL_EXTREMES(double, double, double)
+OFFROAD_REAL_EXTREMES(double, float, double)
+OFFROAD_REAL_EXTREMES(double, double, float)
+constexpr unsigned umin(unsigned a, unsigned b) { return min(a, b); }
+constexpr unsigned umax(unsigned a, unsigned b) { return max(a, b); }
+
+// These are templates so that a C library's own, or a program's, may stand beside them.
+#define OFFROAD_REAL(name, value)                                      \
+  template <class = void> inline double name(double x) { return value; } \
+  template <class = void> inline float name(float x) { return value; }   \
+  template <class = void> inline float name##f(float x) { return value; }
+OFFROAD_REAL(rsqrt, 1 / sqrt(x))
+OFFROAD_REAL(rcbrt, 1 / cbrt(x))
+OFFROAD_REAL(sinpi, sin(M_PI * remainder(double(x), 2.)))
+OFFROAD_REAL(cospi, cos(M_PI * remainder(double(x), 2.)))
+OFFROAD_REAL(normcdf, erfc(-double(x) * M_SQRT1_2) / 2)
+
+// The C library declares these names, and does not export them.
+#define __expf expf
+#define __exp10f exp10f
+#define __logf logf
+#define __log2f log2f
+#define __log10f log10f
+#define __sinf sinf
+#define __cosf cosf
+#define __tanf tanf
+#define __tanhf tanhf
+#define __powf powf
+#define __sincosf offroad_sincos
+
+// Device code gets these for the C library's, whose stores would go unseen.
+template <class X, class T> inline void offroad_sincos(X x, T* sine, T* cosine) { *sine = sin(T(x)), *cosine = cos(T(x)); }
+template <class X, class T> inline T offroad_modf(X x, T* whole) { return *whole = trunc(T(x)), copysign(isinf(T(x)) ? T(0) : T(x) - trunc(T(x)), T(x)); }
+template <class T> inline auto offroad_frexp(T x, int* exponent) {
+  int found;
+  auto fraction = frexp(x, &found);
+  return *exponent = found, fraction;
+}
+namespace std {
+using ::offroad_frexp, ::offroad_memcpy, ::offroad_memset, ::offroad_modf, ::offroad_printf;
+}
+
+inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float fdividef(float a, float b) { return a / b; }
+inline float __frsqrt_rn(float x) { return 1 / sqrt(double(x)); }
+inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
+inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
+inline float norm3df(float a, float b, float c) { return sqrt(double(a) * a + double(b) * b + double(c) * c); }
+inline float rnorm3df(float a, float b, float c) { return 1 / norm3df(a, b, c); }
+#define OFFROAD_NEAREST(letter, T)                             \
+  inline T __##letter##add_rn(T a, T b) { return a + b; }      \
+  inline T __##letter##sub_rn(T a, T b) { return a - b; }      \
+  inline T __##letter##mul_rn(T a, T b) { return a * b; }      \
+  inline T __##letter##div_rn(T a, T b) { return a / b; }      \
+  inline T __##letter##rcp_rn(T x) { return 1 / x; }           \
+  inline T __##letter##sqrt_rn(T x) { return sqrt(x); }
+OFFROAD_NEAREST(f, float)
+OFFROAD_NEAREST(d, double)
+
+#define OFFROAD_ROUNDINGS(name, From, To)                                             \
+  inline To name##_rn(From x) { return offroad::saturated<To>(rint(double(x))); }     \
+  inline To name##_rz(From x) { return offroad::saturated<To>(trunc(double(x))); }    \
+  inline To name##_rd(From x) { return offroad::saturated<To>(floor(double(x))); }    \
+  inline To name##_ru(From x) { return offroad::saturated<To>(ceil(double(x))); }
+#define OFFROAD_TO_INTEGERS(from, From)                \
+  OFFROAD_ROUNDINGS(__##from##2int, From, int)         \
+  OFFROAD_ROUNDINGS(__##from##2uint, From, unsigned)   \
+  OFFROAD_ROUNDINGS(__##from##2ll, From, long long)    \
+  OFFROAD_ROUNDINGS(__##from##2ull, From, unsigned long long)
+OFFROAD_TO_INTEGERS(float, float)
+OFFROAD_TO_INTEGERS(double, double)
+inline float __int2float_rn(int x) { return x; }
+inline float __uint2float_rn(unsigned x) { return x; }
+inline float __ll2float_rn(long long x) { return x; }
+inline float __double2float_rn(double x) { return x; }
+inline double __int2double_rn(int x) { return x; }
+inline int __float_as_int(float x) { return offroad::bits_as<int>(x); }
+inline unsigned __float_as_uint(float x) { return offroad::bits_as<unsigned>(x); }
+inline float __int_as_float(int x) { return offroad::bits_as<float>(x); }
+inline float __uint_as_float(unsigned x) { return offroad::bits_as<float>(x); }
+inline long long __double_as_longlong(double x) { return offroad::bits_as<long long>(x); }
+inline double __longlong_as_double(long long x) { return offroad::bits_as<double>(x); }
+
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+inline int __ffs(int x) { return __builtin_ffs(x); }
+inline int __ffsll(long long x) { return __builtin_ffsll(x); }
+inline unsigned __brev(unsigned x) {
+  unsigned reversed = 0;
+  for (int bit = 0; bit < 32; ++bit) reversed |= (x >> bit & 1) << (31 - bit);
+  return reversed;
+}
+inline int __mul24(int a, int b) { return (a << 8 >> 8) * (b << 8 >> 8); }
+inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xffffff) * (b & 0xffffff); }
+inline int __mulhi(int a, int b) { return int64_t(a) * b >> 32; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return (uint64_t(high) << 32 | low) << by % 32 >> 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (uint64_t(high) << 32 | low) >> by % 32; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned chosen = 0;
+  for (int i = 0; i < 4; ++i) chosen |= unsigned((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return chosen;
+}
+inline int __dp4a(int a, int b, int sum) {
+  for (int bit = 0; bit < 32; bit += 8) sum += int8_t(a >> bit) * int8_t(b >> bit);
+  return sum;
+}
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (int bit = 0; bit < 32; bit += 8) sum += uint8_t(a >> bit) * uint8_t(b >> bit);
+  return sum;
+}
+
+#define CUDART_INF_F INFINITY
+#define CUDART_NAN_F NAN
+#define CUDART_PI_F 3.141592654f
+#define CUDART_INF ((double)INFINITY)
+#define CUDART_PI M_PI

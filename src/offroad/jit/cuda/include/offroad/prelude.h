@@ -1,0 +1,33 @@
+// CUDA's language and runtime, which nvcc gives to every file.
+#pragma once
+#include <assert.h>
+#include <float.h>
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <algorithm>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#define __host__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __maxnreg__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __builtin_assume(...) ((void)0)
+#define CUDA_VERSION 12040
+#define CUDART_VERSION 12040
+
+#include "core.h"
+#include "vectors.h"
+#include "maths.h"
+#include "half.h"
+#include "threads.h"
+#include "api.h"
+#include "launch.h"

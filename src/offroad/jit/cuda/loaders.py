@@ -1,0 +1,163 @@
+"""Takes over torch.utils.cpp_extension for CUDA sources, and answers the questions that loaders ask."""
+
+import atexit
+import functools
+import inspect
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from offroad.jit.cuda import choices
+from offroad.redirect import callers, target
+from offroad.redirect.swaps import Function, Swaps
+
+REASON = "the program's CUDA extensions are built for the CPU"
+
+_FAILURES = ("OSError", "EnvironmentError", "RuntimeError")
+_NVCC = """\
+#!/bin/sh
+case "$1" in -V|--version)
+  echo "nvcc: offroad's stand-in, which compiles nothing"
+  echo "Cuda compilation tools, release 12.4, V12.4.0"
+  exit 0
+esac
+echo "offroad: there is no nvcc; only extensions that torch.utils.cpp_extension builds run on the CPU" >&2
+exit 1
+"""
+
+# By name: each version that has been loaded.
+_loaded: dict[str, dict[object, Any]] = {}
+
+
+def patch(swaps: Swaps) -> None:
+    from offroad.jit.cuda import setups
+
+    module = sys.modules["torch.utils.cpp_extension"]
+    swaps.wrap(module, "_jit_compile", _compiling)
+    swaps.wrap(module, "_get_cuda_arch_flags", _answering_architectures)
+    swaps.wrap(module, "_join_cuda_home", _joining)
+    setups.patch(swaps, module)
+    module.__class__ = _WithToolkit
+    swaps.on_undo(lambda: setattr(module, "__class__", ModuleType))
+
+
+def is_ours_to_build(frame: FrameType | None) -> bool:
+    """False also where the program has a way of its own, which it then takes as it would without offroad."""
+    return (
+        frame is not None
+        and target.enabled
+        and target.kind() == "cpu"
+        and not choices.has_own_path(choices.own_frames(frame), _FAILURES)
+    )
+
+
+@functools.cache
+def _toolkit() -> str:
+    folder, owner = Path(tempfile.mkdtemp(prefix="offroad-cuda-")), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    for name in ("bin", "include", "lib64"):
+        (folder / name).mkdir()
+    (folder / "bin/nvcc").write_text(_NVCC)
+    (folder / "bin/nvcc").chmod(0o700)
+    return str(folder)
+
+
+class _WithToolkit(ModuleType):
+    """Only the program finds a CUDA_HOME, and not where it would choose a slower way by it."""
+
+    @property
+    def CUDA_HOME(self) -> Any:
+        truth, frame = vars(self)["CUDA_HOME"], sys._getframe(1)
+        if truth is not None or not callers.runs_program(frame) or target.kind() != "cpu":
+            return truth
+        is_choosing = choices.chooses_by_toolkit(choices.file_of(frame)) and not choices.build_is_forced()
+        return None if is_choosing else _toolkit()
+
+    @CUDA_HOME.setter
+    def CUDA_HOME(self, value: Any) -> None:
+        vars(self)["CUDA_HOME"] = value
+
+
+def _joining(original: Function) -> Function:
+    """For `include_paths("cuda")` and CUDAExtension."""
+
+    def join(*paths: str) -> Any:
+        try:
+            return original(*paths)
+        except OSError:
+            frame = callers.outside_torch()
+            if frame is None or not (
+                sys._getframe(2).f_code.co_name == "CUDAExtension" or is_ours_to_build(frame)
+            ):
+                raise
+            if target.kind() != "cpu":
+                raise
+            return os.path.join(_toolkit(), *paths)
+
+    return join
+
+
+def _answering_architectures(original: Function) -> Function:
+    def flags(*args: Any, **kwargs: Any) -> Any:
+        if callers.program_is_calling() and is_ours_to_build(sys._getframe(1)):
+            return ["-gencode=arch=compute_80,code=sm_80"]
+        return original(*args, **kwargs)
+
+    return flags
+
+
+def _compiling(original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    def compile_(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        sources = [os.fspath(source) for source in given["sources"]]
+        needs_cuda = given["with_cuda"] or any(source.endswith((".cu", ".cuh")) for source in sources)
+        if not needs_cuda or given["is_standalone"] or not is_ours_to_build(callers.outside_torch()):
+            return original(*args, **kwargs)
+        target.claim(_FAILURES)
+        return _load(given, sources)
+
+    return compile_
+
+
+def _load(given: dict[str, Any], sources: list[str]) -> Any:
+    from offroad.jit.cuda import build, extension, loading
+    from offroad.jit.cuda.features import Refusal
+
+    def flags(argument: str) -> list[str]:
+        return shlex.split(" ".join(given[argument] or ()))  # torch gives them to a shell
+
+    name, is_module = given["name"], given["is_python_module"]
+    folders = [f"-I{os.fspath(folder).strip()}" for folder in given["extra_include_paths"] or ()]
+    recipe = (
+        sources,
+        flags("extra_cflags") + folders,
+        flags("extra_cuda_cflags") + folders,
+        flags("extra_ldflags"),
+    )
+    versions = _loaded.setdefault(name, {})
+    try:
+        units = extension.describe(name, *recipe).units
+        key = repr(([list(unit.reach()[0].values()) for unit in units], recipe[-1], is_module))
+        if key not in versions:
+            unique = f"{name}_v{len(versions)}" if versions else name  # as torch names them
+            library = build.library(extension.describe(unique, *recipe))
+            versions[key] = loading.as_module(unique, library) if is_module else loading.as_operators(library)
+        result = versions[key]
+    except Refusal as why:
+        if not is_module:
+            raise NotImplementedError(loading.refusal(name, why)) from None
+        result = loading.refusing(name, why)
+        warnings.warn(f"{loading.refusal(name, why)}. Calling it will raise", RuntimeWarning, stacklevel=4)
+    # Some loaders go on to import it by its name.
+    if is_module and name.isidentifier() and name not in sys.modules and find_spec(name) is None:
+        sys.modules[name] = result
+    return result

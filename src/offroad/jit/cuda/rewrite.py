@@ -1,0 +1,106 @@
+"""Turns one preprocessed CUDA file into C++ for the CPU."""
+
+import json
+import os
+
+from offroad.jit.cuda import device, features
+from offroad.jit.cuda.tokens import Source
+
+_GIVING_ADDRESSES = {
+    *("data", "data_ptr", "const_data_ptr", "mutable_data_ptr", "storage", "accessor"),
+    *("packed_accessor", "packed_accessor32", "packed_accessor64", "generic_packed_accessor"),
+}
+_ENUMS = ("DeviceType", "DispatchKey", "Backend")
+
+
+def rewrite(source: Source, adds_typename: bool = False) -> str:
+    """`adds_typename` is for source where the compiler has asked for that keyword, which nvcc does not."""
+    for i, feature in features.uses(source):
+        raise features.Refusal(f"it uses {feature} at {source.where(i)}, which offroad does not run")
+    device.rewrite(source)
+    s = source
+    kernels = {_name_declared(s, i) for i, word in enumerate(s.words) if word == "__global__"}
+    for i, word in enumerate(s.words):
+        is_member = s[i - 1] in (".", "->") or (s[i - 1] == "template" and s[i - 2] in (".", "->"))
+        if word == "<" and s.reads(i, "<", "<", "<") and s[i - 1] != "operator":
+            _launch(s, i)
+        elif word in _GIVING_ADDRESSES and is_member and s[i + 1] in ("<", "(" * (word != "data")):
+            dot = i - 1 - (s[i - 1] == "template")
+            s.insert(s.start_of_operand(dot - 1), " ::offroad::pointed(")
+            s.insert(dot, ")")
+        elif word in kernels:
+            _address(s, i)
+        elif word == "__assert_fail":
+            s.replace(i, word if s.is_name(i - 1) else "offroad_assert_fail")
+        elif word == "cudaLaunchKernel" and s[i + 1] == s[i + 2] == "(" and "void" in s.words[i + 3 : i + 5]:
+            s.drop(i + 2, s.after(i + 2))  # the kernel's type says what its arguments are
+        elif ("cuda" in word or "CUDA" in word) and s.is_own(i):
+            _device(s, i, is_member)
+        elif adds_typename and word == "::" and _makes_a_temporary(s, i):
+            s.insert(i - 1, " typename ")
+    return s.text()
+
+
+def _makes_a_temporary(s: Source, colons: int) -> bool:
+    """As in `Traits::Load(storage).Load(...)`."""
+    is_call = s[colons + 2] == "(" and s[s.after(colons + 2)] == "."
+    return is_call and s[colons - 2] in (";", "{", "}", "=", ")", "else") and s.is_own(colons)
+
+
+def _name_declared(s: Source, mark: int) -> str | None:
+    opening = (i for i in s.walk(mark) if s[i] == "(" and s[i - 1] != "__attribute__")
+    return next((s[i - 1] for i in opening if s.is_name(i - 1)), None)
+
+
+def _label(s: Source, kernel: range) -> str:
+    file, line = s.places[kernel.start]
+    return json.dumps(f"{s.spelling(kernel).partition('<')[0]} ({os.path.basename(file)}:{line})")
+
+
+def _launch(s: Source, opening: int) -> None:
+    closing = next((i for i in s.walk(opening) if s.reads(i, ">", ">", ">", "(")), None)
+    if closing is None or closing + 3 not in s.partner:
+        return  # the compiler will say what is wrong
+    start = s.start_of_operand(opening - 1)
+    arguments = s.between_commas(closing + 4, s.partner[closing + 3])
+    # These have no type until they meet the kernel's parameter, so they cannot be passed on.
+    inline = [each for each in arguments if s.spelling(each) in ("0", "__null") or s[each.start] == "{"]
+    parameters, passed = "const auto&... offroad_all", "offroad_all..."
+    if inline:
+        parameters = ",".join(f"const auto& offroad_{each.start}" for each in arguments)
+        passed = ",".join(
+            s.spelling(each) if each in inline else f"offroad_{each.start}" for each in arguments
+        )
+        for each in inline:
+            s.drop(each.start, each.stop)
+            s.replace(each.start, "0")
+    s.insert(start, f" ::offroad::launcher({_label(s, range(start, opening))}, [=]({parameters}) {{ ")
+    s.drop(opening, opening + 3)
+    s.replace(opening, f"({passed}); }}, ")
+    s.drop(closing, closing + 3)
+    s.replace(closing, ")")
+
+
+def _address(s: Source, name: int) -> None:
+    """A kernel that is cast to `void*` is noted with its signature, for cudaLaunchKernel."""
+    start = s.start_of_operand(name)
+    cast = start - (s[start - 1] == "&")
+    if s.reads(cast - 3, "void", "*", ")") or s.reads(cast - 4, "void", "*", ">", "("):
+        end = (s.closing_angle(name + 1) or name if s[name + 1] == "<" else name) + 1
+        s.insert(cast, f" ::offroad::known({_label(s, range(start, end))}, ")
+        s.insert(end, ")")
+
+
+def _device(s: Source, i: int, is_member: bool) -> None:
+    """The CPU's tensors are the device's."""
+    word = s[i]
+    if word == "kCUDA" or (word.endswith("CUDA") and s[i - 1] == "::" and s[i - 2] in _ENUMS):
+        s.replace(i, word.replace("CUDA", "CPU"))
+    elif word == "cuda" and is_member and s.reads(i + 1, "(", ")"):
+        s.replace(i, "cpu")
+    elif word == "is_cuda" and is_member and s.reads(i + 1, "(", ")"):
+        if s.reads(s.start_of_operand(i) - 3, "!", "(", "!"):
+            return  # a check that a tensor is the host's, which it is too
+        s.replace(i, "is_cpu")
+        if s.reads(i - 5, ".", "type", "(", ")"):
+            s.replace(i - 4, "device")

@@ -1,0 +1,165 @@
+#include <cooperative_groups.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cub/cub.cuh>
+
+#include "cases.h"
+
+namespace cg = cooperative_groups;
+
+namespace kernels {
+struct Pair {
+  float a, b;
+};
+template <class T, int Step = 1>
+static __global__ void __launch_bounds__(256) add(T* __restrict__ x, const T* absent, Pair pair) {
+  int rank = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+  int block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
+  x[block * 24 + rank] += absent ? 0 : Step * pair.a + pair.b;
+}
+__global__ void scale(float* x, float by) { x[threadIdx.x] *= by; }
+}  // namespace kernels
+
+CASE(launches) {
+  dim3 gridDim(2, 3, 2), blockDim(4, 3, 2);
+  int evaluated = 0;
+  kernels::add<float, 2> << <gridDim, blockDim, 0, 0>> >(x + evaluated++, 0, {1, 3});
+  auto pointer = &kernels::scale;
+  if (evaluated == 1) pointer<<<1, 8>>>(x, 2);
+  float by = 3;
+  void *arguments[] = {&x, &by}, *address = (void*)kernels::scale;
+  cudaLaunchKernel(address, 1, 4, arguments, 0, nullptr);
+  kernels::scale<<<0, 8>>>(x, 2);
+  if (cudaGetLastError() != cudaErrorInvalidConfiguration || cudaGetLastError()) throw std::logic_error("no error");
+}
+
+__constant__ float weights[2];
+__device__ int calls;
+extern __shared__ __align__(16) unsigned char everywhere[];
+struct Reader {
+  unsigned at;
+  __device__ Reader() : at{63 - threadIdx.x} {}
+  inline __device__ __forceinline__ float operator()() const { return reinterpret_cast<float*>(everywhere)[at]; }
+};
+__global__ void weigh(float* x) {
+  ((float*)everywhere)[threadIdx.x] = x[threadIdx.x];
+  int odd = __syncthreads_count(threadIdx.x % 2);
+  switch (threadIdx.x % 2) {
+    case 0: x[threadIdx.x] = Reader()() * weights[0]; break;
+    default:
+      do x[threadIdx.x] = odd * weights[1];
+      while (false);
+  }
+  atomicAdd(&calls, 1);
+}
+CASE(variables) {
+  float given[] = {2, 3};
+  int count;
+  cudaMemcpyToSymbol(weights, given, sizeof given);
+  weigh<<<1, 64, 256>>>(x);
+  cudaMemcpyFromSymbol(&count, calls, sizeof count);
+  x[64] = count;
+}
+
+KERNEL(shuffles, 1, 64) {
+  float v = x[t];
+  x[t] = __shfl_sync(~0u, v, 3, 8);
+  x[64 + t] = __shfl_up_sync(~0u, v, 2, 16);
+  x[128 + t] = __shfl_down_sync(~0u, double(v), 5);
+  x[192 + t] = __shfl_xor_sync(~0u, __float2half(v), 1);
+  x[256 + t] = __popc(__ballot_sync(~0u, t % 3 == 0)) + 100 * __any_sync(~0u, t == 40) + 1000 * __all_sync(~0u, t < 32);
+  x[320 + t] = __reduce_add_sync(t % 32 < 16 ? 0xffff : 0xffff0000, t);
+}
+
+KERNEL(active_lanes, 1, 32) {
+  if (t % 4 == 0) x[t] = __popc(__activemask());
+  x[32 + t] = __popc(__activemask());
+}
+
+KERNEL(atomics, 16, 64) {
+  int* whole = (int*)x + 2048;
+  atomicAdd(x + 2000, 0.5f);
+  atomicMax(whole, 0x45800000 + i);
+  __shared__ unsigned wrapping;
+  if (t == 0) wrapping = 0;
+  __syncthreads();
+  atomicInc(&wrapping, 9);
+  __syncthreads();
+  x[i] = wrapping;
+}
+
+KERNEL(compare_and_swap, 2, 64) {
+  int *address = (int*)x + 200, old = *address, assumed;
+  do {
+    assumed = old;
+    old = atomicCAS(address, assumed, __float_as_int(__int_as_float(assumed) + x[i]));
+  } while (assumed != old);
+}
+
+KERNEL(rounding, 4, 256) {
+  x[1024 + i] = __half2float(__float2half(x[i]));
+  x[2048 + i] = __bfloat162float(__float2bfloat16(x[i]));
+  half2 pair = __floats2half2_rn(x[i], 3);
+  pair = __hfma2(pair, __lowhigh2highlow(pair), __float2half2_rn(1)) - __half2half2(half(2));
+  x[3072 + i] = __low2float(pair);
+}
+
+KERNEL(maths, 1, 1) {
+  float results[] = {rsqrtf(x[4]), __expf(x[0]), min(x[2], NAN), float(max(1u, 2)), __saturatef(x[9]),
+                     float(__float2int_rn(2.5f * x[1])), float(__float2uint_rz(-x[3])), float(__clz(int(x[0])))};
+  for (int k = 0; k < 8; ++k) x[16 + k] = results[k];
+  sincosf(x[0], x + 24, x + 25);
+}
+
+KERNEL(groups, 2, 64) {
+  auto block = cg::this_thread_block();
+  auto tile = cg::tiled_partition<16>(block);
+  float v = x[cg::this_grid().thread_rank()];
+  block.sync();
+  x[i] = cg::reduce(tile, v, cg::plus<float>());
+  x[128 + i] = cg::inclusive_scan(tile, v) + 10000 * tile.meta_group_rank();
+}
+
+template <int Threads>
+struct Traits {
+  using Load = cub::BlockLoad<float, Threads, 2, cub::BLOCK_LOAD_WARP_TRANSPOSE>;
+  using Scan = cub::BlockScan<float, Threads>;
+};
+struct Running {
+  float total;
+  __device__ float operator()(float block) { return (total += block) - block; }
+};
+template <class Of>
+__global__ void scan_rows(float* x) {
+  __shared__ union {
+    typename Of::Load::TempStorage load;
+    typename Of::Scan::TempStorage scan;
+  } storage;
+  Running running{0};
+  for (int row = 0; row < 2; ++row) {
+    float items[2];
+    Of::Load(storage.load).Load(x + 128 * row, items, 200 - 128 * row, 0.f);  // nvcc needs no `typename` here
+    typename Of::Scan(storage.scan).InclusiveScan(items, items, cub::Sum(), running);
+    cub::BlockStore<float, 64, 2>().Store(x + 128 * row, items);
+  }
+}
+CASE(cub_scan) { scan_rows<Traits<64>><<<1, 64>>>(x); }
+
+KERNEL(cub_collectives, 1, 96) {
+  using Reduce = cub::BlockReduce<float, 96>;
+  __shared__ Reduce::TempStorage storage;
+  float v = x[t], sum = Reduce(storage).Sum(v, 90), top = Reduce(storage).Reduce(v, cub::Max()), before, all;
+  cub::BlockScan<float, 96>().ExclusiveSum(v, before, all);
+  float of_warp = cub::WarpReduce<float>().Sum(v);
+  x[t] = before;
+  if (t == 0) x[96] = sum, x[97] = top, x[98] = all, x[99] = of_warp;
+}
+
+CASE(cub_device) {
+  size_t bytes = 0;
+  cub::DeviceRadixSort::SortPairs(nullptr, bytes, x, x + 1024, x + 512, x + 1536, 512);
+  cub::DeviceRadixSort::SortPairs(x + 4000, bytes, x, x + 1024, x + 512, x + 1536, 512);
+  cub::DeviceScan::ExclusiveSum(x + 4000, bytes, x + 512, x + 2048, 512);
+  cub::DeviceReduce::Max(x + 4000, bytes, x, x + 3000, 512);
+}
