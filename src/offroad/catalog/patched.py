@@ -76,6 +76,7 @@ FOLLOWING_THE_DEVICE = {
         "torchvision.io.image",
     ),
     "offroad.jit.triton": ("torch", "triton"),
+    "offroad.jit.cuda": ("torch.utils.cpp_extension",),
     "offroad.patches.device_maps": tuple(LOADING_MODELS),
 }
 

@@ -24,7 +24,7 @@ from pip._vendor.packaging.requirements import Requirement
 from offroad import probe
 from offroad.catalog import stand_ins, versions
 from offroad.hooks import boot
-from offroad.pip import forks, overruling, sources, wheels
+from offroad.pip import cpu_builds, forks, overruling, sources, wheels
 from offroad.pip.hooking import NEVER, note, replace
 
 # By name: the version and the wheel of each fork that has been asked for.
@@ -138,4 +138,5 @@ def main(runner: str) -> int:
     boot.uninstall()  # pip, and each build, must see only what is on disk
     _patch(Path(runner))
     overruling.patch()
+    cpu_builds.patch()
     return pip_main(sys.argv[1:])
