@@ -75,7 +75,7 @@ def folder(tmp_path_factory):
 
 
 def environment(folder, tmp_path):
-    packages = [UPSTREAM / name for name in ("sglang", "triton", "torchaudio", "gguf")]
+    packages = [UPSTREAM / name for name in ("sglang", "triton", "torchaudio", "torchvision", "gguf")]
     return {
         "PYTHONPATH": os.pathsep.join(map(str, [folder, *packages, ROOT / "tests"])),
         # torch's TCP store would listen on every interface, and gloo on the host's own address.

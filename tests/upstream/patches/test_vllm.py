@@ -195,7 +195,7 @@ def test_a_triton_kernel_that_works_is_left_alone(tmp_path, device, options, sta
     ("release", "version", "model"), [("15", "0.15.0", "qwen3_next"), ("18", "0.18.0", "qwen3_5")]
 )
 def test_vllm_ascends_own_layers_run_on_the_emulated_310p(tmp_path, release, version, model):
-    packages = [UPSTREAM / name for name in (f"vllm{release}", f"ascend{release}", "gguf")]
+    packages = [UPSTREAM / name for name in (f"vllm{release}", f"ascend{release}", "gguf", "torchvision")]
     # vllm-ascend reads VLLM_VERSION in the place of vLLM's own, which for 0.15 is a patch release later.
     env = {"PYTHONPATH": os.pathsep.join(map(str, [*packages, ROOT / "tests"])), "VLLM_VERSION": version}
     program = Path(__file__).with_name("ascend_layers.py")
