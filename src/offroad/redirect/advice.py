@@ -113,7 +113,7 @@ def _advise_on_devices(error: Exception | None) -> None:
     remedy = (
         f"while its requests for CUDA go to {_accelerator}; `offroad run --device cpu` keeps all on the CPU"
     )
-    frames = traceback.walk_tb(error and error.__traceback__)
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
     if _closed_gate and (error is None or any(_holds(frame, *_closed_gate) for frame, _ in frames)):
         _say(
             f"the program's check for CUDA at {_closed_gate[0]}:{_closed_gate[1]} was shown the CPU, {remedy}"
