@@ -227,8 +227,10 @@ def _flash_attn_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     refuse(return_softmax=bool(return_softmax))  # upstream allows it with dropout alone
     window = (window_size_left, window_size_right)
-    results = _attend((q, k, v), dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True)
-    return (*results, _unused_rng_state(q))
+    out, lse, probabilities = _attend(
+        (q, k, v), dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True
+    )
+    return out, lse, probabilities, _unused_rng_state(q)
 
 
 def _flash_attn_varlen_forward(
@@ -254,12 +256,12 @@ def _flash_attn_varlen_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     refuse(return_softmax=bool(return_softmax))
     window = (window_size_left, window_size_right)
-    results = _attend(
+    out, lse, probabilities = _attend(
         (q, k, v), dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k, page_table=block_table, leftpad_k=leftpad_k, seqlens_k=seqused_k,
     )  # fmt: skip
-    return (*results, _unused_rng_state(q))
+    return out, lse, probabilities, _unused_rng_state(q)
 
 
 def _differentiate(

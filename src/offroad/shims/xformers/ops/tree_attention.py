@@ -124,8 +124,8 @@ def tree_attention(
         cache_v = from_fp8(cache_v, quantized_kv_scales[1], q.dtype)
     elif quantized_kv_scales is not None or cache_k.dtype == torch.uint8:
         raise InputError("quantized_kv_scales must be given if and only if the cache is uint8")
-    packed = (x.flatten(0, 1)[None] for x in (q, cache_k, cache_v))
-    cached, cached_lse = memory_efficient_attention_partial(*packed, prefix_attn_bias)  # type: ignore[call-arg]
+    queries, keys, values = (x.flatten(0, 1)[None] for x in (q, cache_k, cache_v))
+    cached, cached_lse = memory_efficient_attention_partial(queries, keys, values, prefix_attn_bias)
     bias = spec_attn_bias.expand(q.shape[0], *q.shape[2:-1], *spec_attn_bias.shape)
     drafted, drafted_lse = memory_efficient_attention_partial(q, spec_k, spec_v, bias)
     cached_lse = cached_lse[0].unflatten(-1, q.shape[:2]).movedim(-2, 0)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from offroad.ops.attention import attention
-from offroad.shims import _flash2, _flash3
+from offroad.shims import _flash3
 from offroad.shims._biased import biased_attention, biased_lse
 from offroad.shims._common import refuse
-from offroad.shims._flash import refuse_dropout
+from offroad.shims._flash import NAMES, fa2_lse, refuse_dropout
 from offroad.shims._flash2_older import padded_lse
 from offroad.shims._operators import Operator, Operators
 from offroad.shims._top_left import top_left_attention
@@ -35,13 +35,16 @@ def _flash_fwd(
     return_softmax: bool,
     block_tables: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, _, rng_state = _flash2._flash_attn_varlen_forward(
-        query, key, value, cu_seqlens_q, cu_seqlens_k,  # type: ignore[arg-type]
-        *((None, None) if cu_seqlens_q is None else (max_seqlen_q, max_seqlen_k)),  # type: ignore[arg-type]
-        p, softmax_scale, is_causal, window_left, window_right, return_softmax=return_softmax,
-        block_table=block_tables, seqused_k=seqused_k,
+    refuse_dropout(p)
+    refuse(return_softmax=bool(return_softmax))
+    is_packed = cu_seqlens_q is not None
+    out, lse = attention(
+        query, key, value, scale=softmax_scale, causal=is_causal, window=(window_left, window_right),
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqlens_k=seqused_k, page_table=block_tables,
+        max_seqlen_q=max_seqlen_q if is_packed else None, max_seqlen_k=max_seqlen_k if is_packed else None,
+        return_lse=True, _names=f"{NAMES} q=query k=key v=value page_table=block_tables",
     )  # fmt: skip
-    return out, lse, rng_state
+    return out, fa2_lse(lse), query.new_zeros(2, dtype=torch.int64)
 
 
 def _flash3_fwd(
