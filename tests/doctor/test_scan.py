@@ -113,7 +113,7 @@ def test_requirements_wherever_they_are(tmp_path):
         ("demo.ipynb", 1, "covered", "requirement xformers"),
         ("demo.ipynb", 2, "covered", ".cuda()"),
         ("demo.ipynb", 3, "not covered", "a check for CUDA"),
-        ("csrc/a.cu", 1, "not covered", "CUDA source, and 1 more beside it"),
+        ("csrc/a.cu", 1, "slow", "CUDA source, and 1 more beside it"),
     }
     assert {row.get("cell") for row in scan(tmp_path / "demo.ipynb")["findings"]} == {2}
 
