@@ -120,3 +120,11 @@ def test_top_k_and_its_ties():
     for tie_break, last in ((1, 0), (2, 4)):
         values, indices = top_k(PROBS[:1], 4, tie_break=tie_break)
         assert indices.tolist() == [[1, 3, 5, last]] and torch.equal(values, PROBS[:1].topk(4).values)
+
+
+def test_the_keywords_of_later_releases():
+    got = sampling.top_k_renorm_probs(PROBS, 2, is_deterministic=True)
+    assert torch.equal(got, sampling.top_k_renorm_probs(PROBS, top_k=2))
+    close(sampling.softmax(PROBS, temperature=0.5, out=None, batch_invariant=False), (2 * PROBS).softmax(1))
+    with pytest.raises(NotImplementedError, match="temperature"):
+        sampling.sampling_from_logits(PROBS, temperature=0.5)

@@ -13,6 +13,7 @@ from offroad.shims.flashinfer._dit import (
     fused_dit_gate_residual_layernorm_scale_shift,
     fused_dit_residual_layernorm_scale_shift,
 )
+from offroad.shims.flashinfer._later import KEYWORDS, later_keywords
 from offroad.shims.flashinfer._tensors import FP8, check, check_writable, saturated
 
 __all__ = [
@@ -29,7 +30,7 @@ __all__ = [
     "rmsnorm",
     "rmsnorm_quant",
 ]
-KERNELS = __all__
+KERNELS, OLDER_KEYWORDS = __all__, KEYWORDS
 
 _NAMES = "x=input"
 _LAYER_NAMES = "x=input weight=gemma bias=beta"  # upstream's spelling of gamma
@@ -50,6 +51,7 @@ def _write_scaled(out: Tensor, normed: Tensor, scale: float | Tensor) -> Tensor:
     return overwrite(out, saturated(normed.detach() / scale, out.dtype))
 
 
+@later_keywords
 def rmsnorm(
     input: Tensor,
     weight: Tensor,
@@ -131,6 +133,7 @@ def fused_add_rmsnorm_quant(
     overwrite(residual, total)
 
 
+@later_keywords
 def layernorm_quant(
     out: Tensor, input: Tensor, gemma: Tensor, beta: Tensor, scale: float | Tensor, eps: float = 1e-6
 ) -> None:

@@ -13,6 +13,7 @@ from offroad.base.errors import InputError
 from offroad.ops._checks import FLOATS, INTEGERS
 from offroad.shims._common import overwrite
 from offroad.shims.flashinfer._draws import Seed, Source, drawn, in_top_k, in_top_p, per_row, renormalised
+from offroad.shims.flashinfer._later import KEYWORDS, later_keywords
 from offroad.shims.flashinfer._tensors import check, check_choice, check_indices, check_writable, require
 
 __all__ = [
@@ -31,7 +32,7 @@ __all__ = [
     "top_p_renorm_probs",
     "top_p_sampling_from_probs",
 ]
-KERNELS = __all__
+KERNELS, OLDER_KEYWORDS = __all__, KEYWORDS
 
 _Tokens = Tensor | tuple[Tensor, Tensor]
 
@@ -65,6 +66,7 @@ def _sample(weights: Tensor, indices: Tensor | None, source: Source, return_vali
     return (tokens, (weights > 0).any(-1)) if return_valid else tokens
 
 
+@later_keywords
 def softmax(
     logits: Tensor, temperature: float | Tensor | None = None, enable_pdl: bool | None = None
 ) -> Tensor:
@@ -81,6 +83,7 @@ def top_p_renorm_probs(probs: Tensor, top_p: float | Tensor, is_deterministic: b
     return renormalised(probs, in_top_p(probs, top_p))
 
 
+@later_keywords
 def top_k_renorm_probs(probs: Tensor, top_k: int | Tensor) -> Tensor:
     wide = _rows("probs", probs)
     return renormalised(wide, in_top_k(wide, top_k)).to(probs.dtype)
@@ -93,6 +96,7 @@ def top_k_mask_logits(logits: Tensor, top_k: int | Tensor) -> Tensor:
     return torch.where(in_top_k(_rows("logits", logits), top_k), logits, -math.inf)
 
 
+@later_keywords
 def sampling_from_probs(
     probs: Tensor,
     indices: Tensor | None = None,
@@ -107,6 +111,7 @@ def sampling_from_probs(
     return _sample(weights, indices, Source(generator, seed, offset), return_valid)
 
 
+@later_keywords
 def sampling_from_logits(
     logits: Tensor,
     indices: Tensor | None = None,
@@ -120,6 +125,7 @@ def sampling_from_logits(
     return sampling_from_probs(probs, indices, generator=generator, seed=seed, offset=offset)
 
 
+@later_keywords
 def top_p_sampling_from_probs(
     probs: Tensor,
     top_p: float | Tensor,
@@ -137,6 +143,7 @@ def top_p_sampling_from_probs(
     return _sample(weights, indices, Source(generator, seed, offset), return_valid)
 
 
+@later_keywords
 def top_k_sampling_from_probs(
     probs: Tensor,
     top_k: int | Tensor,
@@ -153,6 +160,7 @@ def top_k_sampling_from_probs(
     return _sample(weights * in_top_k(weights, top_k), indices, Source(generator, seed, offset), return_valid)
 
 
+@later_keywords
 def min_p_sampling_from_probs(
     probs: Tensor,
     min_p: float | Tensor,
@@ -170,6 +178,7 @@ def min_p_sampling_from_probs(
     return _sample(weights * kept, indices, Source(generator, seed, offset), return_valid)
 
 
+@later_keywords
 def top_k_top_p_sampling_from_probs(
     probs: Tensor,
     top_k: int | Tensor,
@@ -193,6 +202,7 @@ def top_k_top_p_sampling_from_probs(
     return _sample(weights, indices, Source(generator, seed, offset), return_valid)
 
 
+@later_keywords
 def top_k_top_p_sampling_from_logits(
     logits: Tensor,
     top_k: int | Tensor,
