@@ -11,7 +11,6 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from support.server import KEY, TEXT, agree, alone
-
 from upstream.speech.server.test_page import SPY
 
 ELEMENT = "element-6066-11e4-a52e-4f735466cecf"
