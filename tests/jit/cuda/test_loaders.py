@@ -41,13 +41,16 @@ def test_a_program_with_its_own_way_keeps_it(tmp_path):
                 print(error)
         assert third() is None and chooser.way == "torch"
         assert sum("has its own way" in each["reason"] for each in offroad.report()["patches"]) == 3
+        try:
+            planned = cpp_extension.CUDAExtension("fourth", SOURCES)
+        except OSError:
+            planned = cpp_extension.CppExtension("fourth", ["shift.cpp"])
+        assert planned.sources == ["shift.cpp"]
         assert torch.cuda.device_count() == 0  # it has not asked for CUDA
         version = subprocess.check_output([cpp_extension.CUDA_HOME + "/bin/nvcc", "-V"], text=True)
         assert "release 1" in version and "compute_80" in cpp_extension._get_cuda_arch_flags()[0]
     """
-    chooser = (
-        "from torch.utils.cpp_extension import CUDA_HOME\nway = 'torch' if CUDA_HOME is None else 'cuda'"
-    )
+    chooser = "from torch.utils.cpp_extension import CUDA_HOME\nhome = CUDA_HOME\nway = 'torch' if home is None else 'cuda'"
     write(tmp_path, {"program.py": program, "chooser.py": chooser, "shift.cu": "__global__ void shift() {}"})
     assert "building" not in run(OFFROAD, "run", "program.py", cwd=tmp_path).stderr
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from offroad.catalog import stand_ins, versions
-from offroad.doctor.project import commands, files, imports, lists, requirements, source
-from offroad.doctor.project.finding import COVERED, MISSING, NOT_COVERED, OPTIONAL, UNKNOWN, Finding
+from offroad.doctor.project import commands, extensions, files, imports, lists, requirements, source
+from offroad.doctor.project.finding import COVERED, MISSING, NOT_COVERED, OPTIONAL, SLOW, UNKNOWN, Finding
 from offroad.doctor.project.survey import Project
 from offroad.pip import forks
 
@@ -55,6 +55,7 @@ def scan(path: Path) -> dict[str, Any]:
         file.parent
         for file, finding in found
         if file.name == "setup.py" and finding.what.endswith("CUDAExtension")
+        if finding.status != SLOW
     }
     rows = [_row(file.relative_to(project.root), finding) for file, finding in sorted(set(found))]
     return {
@@ -92,17 +93,17 @@ def _read(path: Path, project: Project, skipped: list[dict[str, str]]) -> Found:
         if listed or (entries and file.suffix.lower() == ".txt"):
             project.listed[file] = listed
         found += [(file, finding) for each in listed if (finding := requirements.judge(*each))]
-    for first, *others in cuda_sources.values():
-        what = "CUDA source" + (f", and {len(others)} more beside it" if others else "")
-        found.append((first, Finding(1, NOT_COVERED, what, "offroad does not translate it")))
+    for sources in cuda_sources.values():
+        found += extensions.of_folder(sources, project.root)
     return found
 
 
 def _within_fork(file: Path, finding: Finding, folders: list[Path]) -> Finding:
     fork = next((folder for folder in folders if file.is_relative_to(folder)), None)
-    if fork is None or finding.status not in (NOT_COVERED, UNKNOWN):
+    is_its_build = finding.what.startswith("CUDA source") or finding.what.endswith("CUDAExtension")
+    if fork is None or (finding.status not in (NOT_COVERED, UNKNOWN) and not is_its_build):
         return finding
-    if file.suffix in files.CUDA or file == fork / "setup.py":
+    if is_its_build or file == fork / "setup.py":
         return finding._replace(
             status=COVERED, detail="offroad's compiled modules go under this fork's Python"
         )

@@ -12,7 +12,7 @@ import torch
 from offroad import shims
 from offroad.base import devices
 from offroad.catalog import stand_ins
-from offroad.doctor.project import imports
+from offroad.doctor.project import extensions, imports
 from offroad.doctor.project.finding import COVERED, NOT_COVERED, OPTIONAL, SLOW
 from offroad.jit import toolchain
 from offroad.redirect import activate, target
@@ -53,7 +53,7 @@ def of_name(name: str) -> Verdict | None:
     if CUDA_ONLY.fullmatch(package):
         return NOT_COVERED, NO_STAND_IN
     if name.endswith("cpp_extension.CUDAExtension"):
-        return NOT_COVERED, "it builds a CUDA extension"
+        return extensions.verdict()
     if name.startswith("triton.") and "inline_asm" in name:
         return NOT_COVERED, "of inline assembly, only single instructions such as tanh.approx run"
     if name == "torch.compile":

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offroad.catalog import patched, stand_ins
-from offroad.doctor.project import coverage, files, imports
+from offroad.doctor.project import coverage, extensions, files, imports
 from offroad.doctor.project.finding import COVERED, MISSING, NOT_COVERED, OPTIONAL, UNKNOWN, Finding
 from offroad.redirect import handlers, rewrite, syntax
 
@@ -225,7 +225,8 @@ class _Reader:
         if name.startswith("torch.utils.cpp_extension.load") and (
             "cuda_sources" in keywords or any(_text(each).endswith(".cu") for each in ast.walk(node))
         ):
-            yield Finding(node.lineno, NOT_COVERED, name, "it builds a CUDA extension")
+            status, detail = extensions.verdict()
+            yield Finding(node.lineno, status, name, detail)
         match self.parents[node]:
             case ast.Assign(targets=[ast.Tuple(elts=[_, _, _, _] as names)]) if (
                 name == "flash_attn.bert_padding.unpad_input" and ast.Starred not in map(type, names)
@@ -242,7 +243,9 @@ class _Reader:
         method = syntax.last_name(parent) if isinstance(parent, ast.Call) else ""
         if isinstance(parent, ast.Call) and any(keyword.arg == "device_types" for keyword in parent.keywords):
             method = "custom_op"  # under whatever name
-        if text == "nccl":
+        if "__global__" in text:
+            yield from extensions.of_text(text, node.lineno)
+        elif text == "nccl":
             yield _redirected(node.lineno, '"nccl"', "distributed")
         elif re.fullmatch(r"flash_attention_[23]", text):
             yield Finding(node.lineno, COVERED, f'"{text}"', "transformers gets offroad's attention")

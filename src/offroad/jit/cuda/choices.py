@@ -67,6 +67,7 @@ def _carries_on(
 def chooses_by_toolkit(filename: str) -> bool:
     """Whether the file tests CUDA_HOME, other than to give up without it."""
     tree = fallbacks.tree_of(filename)
+    names = {"CUDA_HOME"}
     tests: list[ast.AST] = []
     gates: set[ast.AST] = set()
     for node in ast.walk(tree):
@@ -78,8 +79,14 @@ def chooses_by_toolkit(filename: str) -> bool:
             tests.append(node.test)
         elif isinstance(node, ast.Compare | ast.BoolOp) or syntax.last_name(node) == "bool":
             tests.append(node)
+        elif isinstance(node, ast.Return) and syntax.last_name(node.value) == "CUDA_HOME":
+            tests.append(node)  # its caller may test it
+        elif isinstance(node, ast.Assign) and syntax.last_name(node.value) == "CUDA_HOME":
+            names.update(map(syntax.last_name, node.targets))
+        elif isinstance(node, ast.alias) and node.name == "CUDA_HOME":
+            names.add(node.asname or node.name)
     parts = (part for test in tests for part in ast.walk(test))
-    return any(syntax.last_name(part) == "CUDA_HOME" and part not in gates for part in parts)
+    return any(syntax.last_name(part) in names and part not in gates for part in parts)
 
 
 def build_is_forced() -> bool:
@@ -87,8 +94,17 @@ def build_is_forced() -> bool:
     return bool(os.environ.get("TORCH_CUDA_ARCH_LIST")) or os.environ.get("FORCE_CUDA") == "1"
 
 
-def is_optional(frame: FrameType) -> bool:
-    """Whether a setup script would have carried on had this call of CUDAExtension failed."""
+def _rescues(frame: FrameType) -> list[ast.ExceptHandler]:
     guards = handlers.guards(fallbacks.tree_of(file_of(frame)))
     caught = (guard.handler_of(("OSError",)) for guard in guards if frame.f_lineno in guard.lines)
-    return any(handler is not None and not syntax.raised_by(handler.body) for handler in caught)
+    return [handler for handler in caught if handler is not None and not syntax.raised_by(handler.body)]
+
+
+def is_optional(frame: FrameType) -> bool:
+    """Whether a setup script would have carried on had this call of CUDAExtension failed."""
+    return bool(_rescues(frame))
+
+
+def builds_its_own(frame: FrameType) -> bool:
+    """Whether it would then have built an extension that is written for the CPU."""
+    return any("CppExtension" in ast.unparse(handler) for handler in _rescues(frame))

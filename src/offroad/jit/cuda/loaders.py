@@ -93,11 +93,11 @@ def _joining(original: Function) -> Function:
             return original(*paths)
         except OSError:
             frame = callers.outside_torch()
-            if frame is None or not (
-                sys._getframe(2).f_code.co_name == "CUDAExtension" or is_ours_to_build(frame)
-            ):
-                raise
-            if target.kind() != "cpu":
+            if frame is not None and sys._getframe(2).f_code.co_name == "CUDAExtension":
+                is_ours = target.kind() == "cpu" and not choices.builds_its_own(frame)
+            else:
+                is_ours = is_ours_to_build(frame)
+            if not is_ours:
                 raise
             return os.path.join(_toolkit(), *paths)
 

@@ -167,6 +167,20 @@ struct BlockScan : Collective {
   }
 };
 
+// One item for each thread, in segments that at most a warp's lanes rake over.
+template <class T, int Threads, int = 0>
+struct BlockRakingLayout {
+  enum {
+    SHARED_ELEMENTS = Threads,
+    SEGMENT_LENGTH = (Threads + 31) / 32,
+    RAKING_THREADS = (Threads + SEGMENT_LENGTH - 1) / SEGMENT_LENGTH,
+    UNGUARDED = Threads % RAKING_THREADS == 0,
+  };
+  struct alignas(16) TempStorage : Uninitialized<T[RAKING_THREADS * SEGMENT_LENGTH]> {};
+  static T* PlacementPtr(TempStorage& storage, unsigned rank) { return storage.Alias() + rank; }
+  static T* RakingPtr(TempStorage& storage, unsigned rank) { return storage.Alias() + rank * SEGMENT_LENGTH; }
+};
+
 template <int Threads, int Items>
 int item_of(bool is_striped, int i) { return is_striped ? i * Threads + offroad::thread_rank() : offroad::thread_rank() * Items + i; }
 

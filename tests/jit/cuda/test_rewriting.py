@@ -1,0 +1,61 @@
+"""What is decided from the source alone, with no compiler."""
+
+from support.processes import write
+
+from offroad.doctor.project import scan
+from offroad.jit.cuda.joining import joined
+from offroad.jit.cuda.rewrite import rewrite
+from offroad.jit.cuda.tokens import Source
+
+
+def rewritten(text):
+    return "".join(rewrite(Source(text)).split()).replace("::offroad::pointed", "P")
+
+
+def test_each_tensor_whose_address_is_taken_is_noted():
+    for before, after in {
+        "f(a < b, (float*)(x).data_ptr());": "f(a<b,(float*)P((x)).data_ptr());",
+        "return all[i].to(t).template data_ptr<T>();": "returnP(all[i].to(t)).templatedata_ptr<T>();",
+        "if (c) std::get<0>(p)->data<T>();": "if(c)P(std::get<0>(p))->data<T>();",
+        "n = vector.data() + s.data_ptr;": "n=vector.data()+s.data_ptr;",
+    }.items():
+        assert rewritten(before) == after
+
+
+def test_the_cpu_is_both_the_device_and_the_host():
+    assert rewritten("x.type().is_cuda(); at::kCUDA; DispatchKey::AutogradCUDA; Mode::CUDA;") == (
+        "x.device().is_cpu();at::kCPU;DispatchKey::AutogradCPU;Mode::CUDA;"
+    )
+    assert rewritten("if (!(!x.is_cuda())) fail();") == "if(!(!x.is_cuda()))fail();"
+
+
+def unit(name, text, header=""):
+    return f'# 1 "{name}"\n# 1 "common.h" 1\n{header}\n# 2 "{name}" 2\n{text}\n'
+
+
+def test_files_are_joined_only_where_each_keeps_its_meaning():
+    header, first = "struct S {};", "float half_of(float x) { return x / 2; }"
+
+    def join(text, its_header=header):
+        return joined([unit("a.cu", first, header), unit("b.cu", text, its_header)], "\0")
+
+    assert join("float half_of(float); float y = half_of(1);").count(header) == 1
+    assert join("static int half_of(int x) { return x / 2; } int y = half_of(3.f);") is None
+    assert join("", "struct S { int more; };") is None
+
+
+def test_doctor_names_what_an_extension_lacks(tmp_path):
+    project = {
+        "plain/a.cu": '#include <cublas_v2.h>\n// wmma::load\n__global__ void k() { asm volatile("" ::: "memory"); }',
+        "fast/b.cu": '#include "b.cuh"',
+        "fast/b.cuh": '\n#define LOAD asm volatile("ld.global;");',
+        "fast/bind.cpp": "\n\nvoid f() { cublasSgemm(); }",
+        "inline.py": 'SOURCE = """\n__global__ void k() { nvcuda::wmma::fill(); }"""',
+    }
+    rows = scan(write(tmp_path, project))["findings"]
+    assert {(row["file"], row["line"], row["status"], row["what"]) for row in rows} == {
+        ("plain/a.cu", 1, "slow", "CUDA source"),
+        ("fast/b.cuh", 2, "not covered", "CUDA source with inline PTX"),
+        ("fast/bind.cpp", 3, "not covered", "CUDA source with cuBLAS"),
+        ("inline.py", 2, "not covered", "CUDA source with tensor cores (wmma)"),
+    }
