@@ -14,6 +14,7 @@ from offroad.catalog import stand_ins
 # By package: the folder that holds the real one.
 PACKAGES = {
     "flash_attn": UPSTREAM / "flash",
+    "flash_attn_interface": UPSTREAM / "flash/hopper",
     "causal_conv1d": UPSTREAM / "conv",
     "fast_hadamard_transform": HOSTS / "hadamard",
     "fla": HOSTS / "fla",
@@ -79,8 +80,7 @@ def surface(folder, package):
 
 
 def left_out(package):
-    pages = sorted((ROOT / "docs").glob("left-out/*.md"))
-    rows = [row for page in pages for row in re.findall(r"^\| (`.*?) \| (.*) \|$", page.read_text(), re.M)]
+    rows = re.findall(r"^\| (`.*?) \| (.*) \|$", (ROOT / "docs/left-out.md").read_text(), re.M)
     assert all(reason.strip() for _, reason in rows)
     patterns = [pattern for cell, _ in rows for pattern in re.findall("`(.*?)`", cell)]
     return [pattern for pattern in patterns if pattern.partition(".")[0] == package]
