@@ -163,3 +163,51 @@ CASE(cub_device) {
   cub::DeviceScan::ExclusiveSum(x + 4000, bytes, x + 512, x + 2048, 512);
   cub::DeviceReduce::Max(x + 4000, bytes, x, x + 3000, 512);
 }
+
+// Ways of writing things that real extensions have.
+template <class T>
+struct SharedMemory {
+  __device__ operator T*() {
+    extern __shared__ __align__(sizeof(T)) unsigned char raw[];
+    return (T*)raw;
+  }
+};
+__host__ __device__ constexpr int halved(int n) {
+  for (int i = 0; i < 1; ++i) n = (n + 1) / 2;
+  return n;
+}
+template <int N>
+__device__ float pick(const float* x);
+template <>
+__device__ __forceinline__ float pick<1>(const float* x) { return x[1]; }
+static __device__ __inline__ float2& operator+=(float2& a, const float2& b) { return a.x += b.x, a.y += b.y, a; }
+struct Shape {
+  dim3 blockDim;
+  __device__ unsigned width() const { return blockDim.x; }
+};
+extern "C" __global__ void __launch_bounds__(32, 2) idioms_kernel(float* x, Shape shape, int extra = 5) {
+  alignas(16) __shared__ float tile[halved(8)][8 + 1], *spare;
+  volatile __shared__ half halves[32];
+  float* dynamic = SharedMemory<float>();
+  int t = threadIdx.x;
+  tile[t / 8][t % 8] = dynamic[t] = x[t];
+  halves[t] = __float2half(pick<1>(x + 100));
+  if (t < 100) __syncthreads();
+  else return;
+  float2 sum{};
+  auto add = [&](auto value) -> void { sum += make_float2(value, 1); };
+#pragma unroll 4
+  for (int k = 0;; k++) {
+    if (k == 4) goto done;
+    else if constexpr (halved(3) == 2) add(tile[k][t % 8]);
+  }
+done:
+  x[t] = sum.x + sum.y + dynamic[31 - t] + halves[0] + extra + shape.width();
+}
+template <class F>
+__global__ void for_each(F f) { f(threadIdx.x); }
+#define LAUNCH(kernel, threads, ...) kernel<<<halved(1), threads, sizeof(float) << 5>>>(__VA_ARGS__)
+CASE(idioms) {
+  LAUNCH(idioms_kernel, 32, x, Shape{dim3(1000)});
+  LAUNCH(for_each, 4, [=] __device__(int t) { x[40 + t] = -int(blockDim.x); });
+}

@@ -55,6 +55,7 @@ FEATURES = {
         *(0, np.repeat(R[:128].reshape(8, 16).sum(1), 16)),
         *(128, R[:128].reshape(8, 16).cumsum(1) + 10000 * (np.arange(8)[:, None] % 4)),
     ),
+    "idioms": with_(0, each(32, lambda t: 48 + 4 * (t % 8) + 4 + 31 - t + 101 + 1005), 40, [-4] * 4),
     "cub_scan": with_(0, (R[:256] * (R[:256] < 200)).cumsum()),
     "cub_collectives": with_(0, R[:96].cumsum() - R[:96], 96, [R[:90].sum(), 95, R[:96].sum(), 496]),
 }

@@ -58,7 +58,7 @@ def test_a_program_with_its_own_way_keeps_it(tmp_path):
 @pytest.mark.slow
 def test_refusals_wait_for_the_first_call(tmp_path):
     program = """
-        import pytest, warnings
+        import pytest, torch
         from torch.utils.cpp_extension import load
 
         def main():
@@ -73,6 +73,10 @@ def test_refusals_wait_for_the_first_call(tmp_path):
                     module = load(name, [f"{name}.cu"], build_directory=".")
                 with pytest.raises(NotImplementedError, match=words):
                     module.forward()
+            with pytest.warns(RuntimeWarning, match="cuBLAS"):
+                load("operators", ["operators.cu"], build_directory=".", is_python_module=False)
+            with pytest.raises(NotImplementedError, match="cuBLAS at .*operators.cu:1,"):
+                torch.ops.mine.product()
             print("refused")
 
         try:
@@ -85,6 +89,7 @@ def test_refusals_wait_for_the_first_call(tmp_path):
         "cores.cu": '#include <mma.h>\n#if 0\ncublasHandle_t unused;\n#endif\n#include "inner.cuh"',
         "inner.cuh": "\nnvcuda::wmma::fragment<> f;",
         "tiles.cu": "#include <cutlass/cutlass.h>",
+        "operators.cu": "cublasHandle_t handle; TORCH_LIBRARY(mine, m) {}",
         "broken.cu": "\nint x = undeclared;",
         "empty.cu": "__global__ void unused(float* x) { x[0] = 1; }",
     }

@@ -26,6 +26,7 @@ def test_the_cpu_is_both_the_device_and_the_host():
     assert rewritten("x.type().is_cuda(); at::kCUDA; DispatchKey::AutogradCUDA; Mode::CUDA;") == (
         "x.device().is_cpu();at::kCPU;DispatchKey::AutogradCPU;Mode::CUDA;"
     )
+    assert rewritten("x.cpu(); y.to(at::kCPU);") == "x.cpu().clone();y.to(at::kCPU).clone();"
     assert rewritten("if (!(!x.is_cuda())) fail();") == "if(!(!x.is_cuda()))fail();"
 
 

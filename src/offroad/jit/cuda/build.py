@@ -30,10 +30,13 @@ _FLAGS = (
     *(*_COMMON, "-std=gnu++20", "-O1", "-fwrapv", "-fno-thread-jumps", "-fpermissive"),
     *("-fsanitize=thread,shift-exponent,float-cast-overflow", "--param=tsan-instrument-func-entry-exit=0"),
 )
+# Each check reads a thread-local. Arm does so this way by default.
+_FAST_TLS = ("-mtls-dialect=gnu2",) * (platform.machine() == "x86_64")
 _IN_SHARED_HEADER = ("torch", "prelude", "core", "vectors", "maths", "half", "threads", "api", "launch")
 _MAY_COME_OF_JOINING = re.compile(
     r"redefin|redeclar|conflict|ambig|default argument|declared .extern|after inst"
 )
+_BEYOND_THE_SHARED_HEADER = re.compile(rb"torch::(nn|jit|autograd|fft|special|linalg|optim|class_)\b")
 _NEEDS_MORE_OF_TORCH = re.compile(r"error: .*\b(torch|autograd|nn|jit|Variable)\b")
 
 
@@ -87,7 +90,7 @@ def library(extension: Extension) -> bytes:
     if built is None:
         _say(f"building the CUDA extension {extension.name} for the CPU; later runs will use the cache")
         with tempfile.TemporaryDirectory(prefix="offroad-") as folder:
-            build = _Build(extension, Path(folder), {unit: needs for unit, (_, needs) in reaches.items()})
+            build = _Build(extension, Path(folder), reaches)
             try:
                 built = build.run()
             except toolchain.BuildError as error:
@@ -111,8 +114,13 @@ def _explain(error: toolchain.BuildError) -> str:
 
 
 class _Build:
-    def __init__(self, extension: Extension, folder: Path, needs_torch: dict[Unit, bool]) -> None:
-        self.extension, self.folder, self.needs_torch = extension, folder, needs_torch
+    def __init__(
+        self, extension: Extension, folder: Path, reaches: dict[Unit, tuple[dict[Path, bytes], bool]]
+    ) -> None:
+        self.extension, self.folder = extension, folder
+        self.needs_torch = {unit: needs for unit, (_, needs) in reaches.items()}
+        texts = (text for files, _ in reaches.values() for text in files.values())
+        self.needs_whole_torch = any(map(_BEYOND_THE_SHARED_HEADER.search, texts))
         self.read: set[Path] = set()
         headers.write(folder / "include")
         torchs = (_torch() / "include", _torch() / "include/torch/csrc/api/include")
@@ -140,7 +148,9 @@ class _Build:
         if (kept := cache.read(key)) is None:
             # In an older dialect it would borrow the extension's std::string, which is instrumented.
             source = _HERE / "runtime/runtime.cpp"
-            _gcc(*_COMMON, "-std=gnu++20", "-O2", f"-I{headers.INCLUDE}", "-c", source, "-o", path)
+            _gcc(
+                *_COMMON, *_FAST_TLS, "-std=gnu++20", "-O2", f"-I{headers.INCLUDE}", "-c", source, "-o", path
+            )
             cache.keep(key, path.read_bytes())
         else:
             path.write_bytes(kept)
@@ -199,6 +209,7 @@ class _Build:
         return output
 
     def preprocess(self, unit: Unit, whole_torch: bool = False) -> str:
+        whole_torch |= self.needs_whole_torch and self.needs_torch[unit]
         lines = [
             '#include "shared.h"' if self.needs_torch[unit] else "#include <offroad/prelude.h>",
             *["#define OFFROAD_WHOLE_TORCH", "#include <torch/extension.h>"] * whole_torch,

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Iterator
 
 from offroad.jit.cuda import features
 from offroad.jit.cuda.tokens import Source
@@ -28,12 +29,13 @@ class _Rewriter:
         self.declared: set[int] = set()  # the words `__shared__` that have been dealt with
         self.everywhere: dict[str, str] = {}  # shared variables outside any function, with their bindings
         self.in_scope: list[str] = []
+        self.members = list(self.members_named_as_built_ins())
 
     def run(self) -> None:
         s = self.source
         for i, word in enumerate(s.words):
             if word in ("__global__", "__device__", "__constant__"):
-                # What is not inlined could store a returned struct without the instrumentation seeing it.
+                # What is not inlined could be passed a struct without the instrumentation seeing it.
                 s.replace(i, "__attribute__((flatten))" if word == "__global__" else " ")
                 self.declaration(i)
             elif word == "__shared__" and i not in self.declared:
@@ -90,13 +92,27 @@ class _Rewriter:
         for i in range(start, end):
             if s[i - 1] in (".", "->"):
                 continue
-            if s[i] in _BUILT_IN and s[i] not in shadowed:
+            if s[i] in _BUILT_IN and s[i] not in shadowed and not self.is_member(i):
                 s.replace(i, f"offroad::{s[i]}()")
             elif s[i] in _CHECKED and s[i + 1] == "(" and i > body:
                 s.replace(i, _CHECKED[s[i]])
         parameters, used = set(s.words[start:body]), set(s.words[body:end])
         self.in_scope = [name for name in self.everywhere if name in used - parameters]
         self.body(body, "".join(self.everywhere[name] for name in self.in_scope))
+
+    def is_member(self, i: int) -> bool:
+        s = self.source
+        return any(i in within for name, within in self.members if name == s[i])
+
+    def members_named_as_built_ins(self) -> Iterator[tuple[str, range]]:
+        """With the words of their classes."""
+        s = self.source
+        for i, word in enumerate(s.words):
+            if word in ("struct", "class") and s[i + 2] not in (",", ">", "=", ")"):
+                body = next((j for j in s.walk(i) if s[j] in ("{", ";", "(")), i)
+                for j in s.walk(body + 1) if s[body] == "{" else ():
+                    if s[j] in _BUILT_IN and (s.is_name(j - 1) or s[j - 1] == ","):
+                        yield s[j], range(body, s.after(body))
 
     def body(self, opening: int, bindings: str = "") -> None:
         s = self.source

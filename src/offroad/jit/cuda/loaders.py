@@ -4,6 +4,7 @@ import atexit
 import functools
 import inspect
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -14,6 +15,9 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
+import torch
+
+from offroad.base import ledger
 from offroad.jit.cuda import choices
 from offroad.redirect import callers, target
 from offroad.redirect.swaps import Function, Swaps
@@ -21,6 +25,7 @@ from offroad.redirect.swaps import Function, Swaps
 REASON = "the program's CUDA extensions are built for the CPU"
 
 _FAILURES = ("OSError", "EnvironmentError", "RuntimeError")
+_LIBRARY = re.compile(rb"\bTORCH_LIBRARY\(\s*([a-z_]\w*)")
 _NVCC = """\
 #!/bin/sh
 case "$1" in -V|--version)
@@ -144,18 +149,27 @@ def _load(given: dict[str, Any], sources: list[str]) -> Any:
         flags("extra_ldflags"),
     )
     versions = _loaded.setdefault(name, {})
+    namespaces: set[str] = set()
     try:
         units = extension.describe(name, *recipe).units
-        key = repr(([list(unit.reach()[0].values()) for unit in units], recipe[-1], is_module))
-        if key not in versions:
+        texts = [text for unit in units for text in unit.reach()[0].values()]
+        namespaces = {each.decode() for text in texts for each in _LIBRARY.findall(text)}
+        for namespace in namespaces:
+            ledger.undo_within(f"redirect.extensions.torch.ops.{namespace}")
+        if (key := repr((texts, recipe[-1], is_module))) not in versions:
             unique = f"{name}_v{len(versions)}" if versions else name  # as torch names them
             library = build.library(extension.describe(unique, *recipe))
             versions[key] = loading.as_module(unique, library) if is_module else loading.as_operators(library)
         result = versions[key]
     except Refusal as why:
-        if not is_module:
+        # Its operators wait for their first call too, unless their namespace has other operators.
+        namespaces -= vars(torch.ops).keys()
+        if not (is_module or namespaces):
             raise NotImplementedError(loading.refusal(name, why)) from None
         result = loading.refusing(name, why)
+        for namespace in namespaces:
+            undo = ledger.swap(torch.ops, namespace, result)
+            ledger.record(f"redirect.extensions.torch.ops.{namespace}", "applied", "it is refused", undo)
         warnings.warn(f"{loading.refusal(name, why)}. Calling it will raise", RuntimeWarning, stacklevel=4)
     # Some loaders go on to import it by its name.
     if is_module and name.isidentifier() and name not in sys.modules and find_spec(name) is None:

@@ -22,13 +22,11 @@ from offroad.redirect import capture
 totals: dict[str, tuple[int, int, float]] = {}
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int)  # type: ignore[untyped-decorator]
 def _before() -> int:
     return 0 if capture.recorder() else 1 if process.forked else torch.get_num_threads()
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_double, ctypes.c_int)  # type: ignore[untyped-decorator]
-def _after(label: bytes, seconds: float, was_in_lockstep: int) -> None:
+def _after(label: bytes, seconds: float, was_in_lockstep: int) -> int:
     kernel = label.decode(errors="replace")
     launches, in_lockstep, total = totals.get(kernel, (0, 0, 0.0))
     launches, in_lockstep, total = totals[kernel] = (
@@ -42,6 +40,7 @@ def _after(label: bytes, seconds: float, was_in_lockstep: int) -> None:
     if in_lockstep:
         reason += f"; {in_lockstep} ran in lockstep, since its threads share memory without a barrier"
     report.event(f"redirect.extensions.{kernel}", "applied", reason, report.SLOW)
+    return launches
 
 
 @contextmanager
@@ -59,9 +58,8 @@ def _on_disk(library: bytes) -> Iterator[str]:
             except OSError as error:
                 raise Refusal(f"what was built cannot be loaded ({str(error).partition(': ')[2]})") from None
         # torch's own OpenMP runtime: a second one's threads would spin against its threads.
-        handle.offroad_connect(
-            _before, _after, getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-        )
+        parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        handle.offroad_connect(ctypes.py_object(_before), ctypes.py_object(_after), parallel)
         yield str(path)
 
 

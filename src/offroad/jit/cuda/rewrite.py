@@ -30,6 +30,10 @@ def rewrite(source: Source, adds_typename: bool = False) -> str:
             s.insert(dot, ")")
         elif word in kernels:
             _address(s, i)
+        elif is_member and s.is_own(i) and _goes_to_the_host(s, i):
+            s.insert(s.partner[i + 1], ").clone(")
+        elif word == "checkAllSameGPU" and s.is_own(i):
+            s.replace(i, "checkAllDefined")
         elif word == "__assert_fail":
             s.replace(i, word if s.is_name(i - 1) else "offroad_assert_fail")
         elif word == "cudaLaunchKernel" and s[i + 1] == s[i + 2] == "(" and "void" in s.words[i + 3 : i + 5]:
@@ -45,6 +49,11 @@ def _makes_a_temporary(s: Source, colons: int) -> bool:
     """As in `Traits::Load(storage).Load(...)`."""
     is_call = s[colons + 2] == "(" and s[s.after(colons + 2)] == "."
     return is_call and s[colons - 2] in (";", "{", "}", "=", ")", "else") and s.is_own(colons)
+
+
+def _goes_to_the_host(s: Source, i: int) -> bool:
+    """As `x.cpu()` and `x.to(torch::kCPU)` do, which copy on a GPU."""
+    return s.reads(i, "cpu", "(", ")") or (s.reads(i, "to", "(") and s.reads(i + 3, "::", "kCPU", ")"))
 
 
 def _name_declared(s: Source, mark: int) -> str | None:

@@ -15,7 +15,7 @@ __global__ void sum_kernel(const Matrix x, float* sums, at::Half* rows) {
   float total = 0;
   for (int i = threadIdx.x; i < x.size(1); i += blockDim.x) total += x[blockIdx.x][i];
   total = at::native::cuda_utils::BlockReduceSum(total, partial);
-  if (threadIdx.x == 0) sums[blockIdx.x] = SCALE * total, gpuAtomicAdd(rows, at::Half(__float2half(1)));
+  if (threadIdx.x == 0) sums[blockIdx.x] = SCALE * total, gpuAtomicAdd(rows, at::Half(static_cast<__half>(at::Half(1))));
 }
 
 __global__ void copy_kernel(const float* from, float* to) { to[threadIdx.x] = from[threadIdx.x]; }

@@ -1,3 +1,5 @@
+import contextlib
+import signal
 import tempfile
 from pathlib import Path
 
@@ -81,3 +83,12 @@ with (
     torch.cuda.graph(torch.cuda.CUDAGraph()),
 ):
     built.copy(source, target, 8)
+
+# A signal that arrives during a kernel is not lost.
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+large = torch.ones(1 << 21)
+with pytest.raises(KeyboardInterrupt):
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    for _ in range(100):
+        with contextlib.suppress(RuntimeError):
+            built.gate(large, large)

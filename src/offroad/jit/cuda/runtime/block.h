@@ -72,7 +72,7 @@ struct Warp {
   for (unsigned rest = (mask), lane; rest && (lane = __builtin_ctz(rest), true); rest &= rest - 1)
 
 struct Worker;
-[[gnu::tls_model("initial-exec")]] inline thread_local Worker* current = nullptr;  // null in host code
+inline thread_local Worker* current = nullptr;  // null in host code
 
 struct Worker {
   // Of the running thread.

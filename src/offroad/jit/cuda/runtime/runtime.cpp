@@ -7,14 +7,15 @@
 #include <stdexcept>
 
 #include "accesses.h"
+#include "python.h"
 
 namespace offroad {
 namespace {
 
 // What Python supplies.
 struct Host {
-  int (*before)();  // the number of threads, or 0 if a CUDA graph is being captured
-  void (*after)(const char* name, double seconds, int was_in_lockstep);
+  void* before;  // a Python function that gives the number of threads, or 0 if a CUDA graph is being captured
+  void* after;   // one that takes the kernel's name, its seconds, and whether it ran in lockstep
   void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);  // torch's own GOMP_parallel
 } host;
 
@@ -127,7 +128,7 @@ void differs_on_a_gpu(const char* what, const void* data) {
 bool run(const Launch& launch) {
   if (current) fail("it launches another kernel, which is not supported");
   if (!volume(launch.grid) || !volume(launch.block)) return false;
-  int threads = host.before ? host.before() : 1;
+  int threads = host.before ? call_python(host.before, "") : 1;
   if (const char* why = threads ? why_invalid(launch) : "a CUDA graph cannot capture it; turn the program's graphs off")
     throw std::runtime_error(std::string("offroad: the CUDA kernel ") + launch.name + " was not launched: " + why);
   auto start = std::chrono::steady_clock::now();
@@ -138,7 +139,7 @@ bool run(const Launch& launch) {
     ++launches;
     was_in_lockstep = Runner(launch).run(host.parallel && volume(launch.grid) > 1 ? threads : 1);
   }
-  if (host.after) host.after(launch.name, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), was_in_lockstep);
+  if (host.after) call_python(host.after, "ydi", launch.name, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), int(was_in_lockstep));
   return true;
 }
 
@@ -249,7 +250,7 @@ extern "C" {
 void __ubsan_handle_shift_out_of_bounds(void* data, void*, void*) { offroad::differs_on_a_gpu("it shifts by a whole word or more", data); }
 void __ubsan_handle_float_cast_overflow(void* data, void*) { offroad::differs_on_a_gpu("it converts a number to an integer type that cannot hold it", data); }
 
-[[gnu::visibility("default")]] void offroad_connect(decltype(offroad::host.before) before, decltype(offroad::host.after) after, decltype(offroad::host.parallel) parallel) {
+[[gnu::visibility("default")]] void offroad_connect(void* before, void* after, decltype(offroad::host.parallel) parallel) {
   offroad::host = {before, after, parallel};
 }
 }

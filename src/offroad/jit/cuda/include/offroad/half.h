@@ -67,6 +67,8 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
     constexpr T(float value) : bits(offroad::to_##name(value)) {}                                       \
     template <class N> requires std::is_arithmetic_v<N>                                                 \
     constexpr T(N value) : T(offroad::narrowed(value)) {}                                               \
+    template <class Torchs, class = typename Torchs::from_bits_t>                                       \
+    explicit T(const Torchs& value) : T(float(value)) {}                                                \
     template <offroad::Same<volatile T> V> T(V& other) : bits(other.bits) {}                            \
     template <offroad::Same<T> V> void operator=(V other) volatile { bits = other.bits; }               \
     constexpr operator float() const { return offroad::from_##name(bits); }                             \
@@ -86,6 +88,7 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
   inline T __float2##name##_rz(float x) { return T##_raw{(unsigned short)(T(x).bits - (fabsf(T(x)) > fabsf(x)))}; } \
   inline T __double2##name(double x) { return x; }                                                      \
   inline T __int2##name##_rn(int x) { return x; }                                                       \
+  inline T __int2##name##_rz(int x) { return __float2##name##_rz(offroad::narrowed(x)); }               \
   inline T __uint2##name##_rn(unsigned x) { return x; }                                                 \
   inline T __short2##name##_rn(short x) { return x; }                                                   \
   inline T __ushort2##name##_rn(unsigned short x) { return x; }                                         \

@@ -3,7 +3,9 @@
 
 #include <c10/macros/Macros.h>
 #include <c10/util/bit_cast.h>
+#if __has_include(<torch/headeronly/util/floating_point_utils.h>)
 #include <torch/headeronly/util/floating_point_utils.h>
+#endif
 #define __CUDACC__  // at::Half then converts to and from __half
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
@@ -108,6 +110,7 @@ inline cudaDeviceProp* getCurrentDeviceProperties() {
   return &properties;
 }
 inline cudaDeviceProp* getDeviceProperties(DeviceIndex) { return getCurrentDeviceProperties(); }
+inline bool is_available() { return true; }
 inline int warp_size() { return 32; }
 template <class T>
 constexpr T ATenCeilDiv(T a, T b) { return (a + b - 1) / b; }
