@@ -72,7 +72,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup $(addprefix build/upstream/.,vllm ggml gguf accelerate triton) $(addprefix build/hosts/.,diffusers nano_vllm mlstm) $(TOKEN2WAV)
+bench: setup $(addprefix build/upstream/.,vllm ggml gguf accelerate triton) $(addprefix build/hosts/.,diffusers nano_vllm mlstm cuda_extensions) $(TOKEN2WAV)
 	PYTHONPATH=build/upstream/vllm:build/upstream/onnx:build/upstream/step:build/upstream/audio \
 		$(BIN)/python -m benchmarks $(ARGS)
 
