@@ -33,14 +33,22 @@ def test_a_program_with_its_own_way_keeps_it(tmp_path):
             warnings.warn(f"using torch: {error}")
         assert second is None
 
+        HAS_KERNEL = False
+        try:
+            flagged = build("flagged")
+            HAS_KERNEL = True
+        except Exception as error:
+            print(error)
+        assert (flagged.shift() if HAS_KERNEL else "torch") == "torch"
+
         def third():
             try:
                 subprocess.check_output([cpp_extension.CUDA_HOME + "/bin/nvcc", "-V"])
                 return build("third")
-            except OSError as error:
-                print(error)
+            except (OSError, RuntimeError) as error:
+                assert 'offroad did not build it' in str(error)
         assert third() is None and chooser.way == "torch"
-        assert sum("has its own way" in each["reason"] for each in offroad.report()["patches"]) == 3
+        assert sum("has its own way" in each["reason"] for each in offroad.report()["patches"]) == 4
         try:
             planned = cpp_extension.CUDAExtension("fourth", SOURCES)
         except OSError:
@@ -77,6 +85,12 @@ def test_refusals_wait_for_the_first_call(tmp_path):
                 load("operators", ["operators.cu"], build_directory=".", is_python_module=False)
             with pytest.raises(NotImplementedError, match="cuBLAS at .*operators.cu:1,"):
                 torch.ops.mine.product()
+            try:
+                module = load("again", ["blas.cu"], build_directory=".")
+                module.forward()
+            except Exception as error:  # the work is lost, so this is no way of its own
+                message = str(error)
+            assert message.startswith("offroad: the CUDA extension again cannot run")
             print("refused")
 
         try:

@@ -32,6 +32,10 @@ _FLAGS = (
 )
 # Each check reads a thread-local. Arm does so this way by default.
 _FAST_TLS = ("-mtls-dialect=gnu2",) * (platform.machine() == "x86_64")
+_DECIDING = (
+    *("include/*/*", "runtime/*", "build.py", "device.py", "features.py"),
+    *("headers.py", "joining.py", "rewrite.py", "tokens.py"),
+)
 _IN_SHARED_HEADER = ("torch", "prelude", "core", "vectors", "maths", "half", "threads", "api", "launch")
 _MAY_COME_OF_JOINING = re.compile(
     r"redefin|redeclar|conflict|ambig|default argument|declared .extern|after inst"
@@ -85,7 +89,7 @@ def library(extension: Extension) -> bytes:
     reaches = {unit: unit.reach() for unit in extension.units}
     contents = [(unit.path.name, list(files.values())) for unit, (files, _) in reaches.items()]
     linked = [Path(each).read_bytes() if os.path.isfile(each) else each for each in extension.link]
-    key = _key(extension.name, contents, linked, made_for(), _digest("**/*.py", "**/*.h", "**/*.cpp"))
+    key = _key(extension.name, contents, linked, made_for(), _digest(*_DECIDING))
     built = cache.read(key)
     if built is None:
         _say(f"building the CUDA extension {extension.name} for the CPU; later runs will use the cache")

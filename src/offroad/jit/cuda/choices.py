@@ -49,18 +49,25 @@ def _carries_on(
 ) -> bool:
     if handlers.is_for_memory(handler):
         return False
-    if not handlers.only_reports(handler) or handlers.assigned(handler):
+    if not handlers.only_reports(handler):
+        return True
+    later = [each for each in guard.body if each.lineno > frame.f_lineno and not syntax.is_report(each)]
+    loses_work = any(isinstance(node, ast.Call) for each in later for node in ast.walk(each))
+    if handlers.assigned(handler) and not loses_work:
         return True
     # The handler only logs. The program carries on if it lacks nothing that the `try` would have given it.
     names = {name.partition(".")[0] for name in handlers.results(guard, tree, tree)}
+    values = frame.f_globals | dict(frame.f_locals)
+    if any(values.get(name) is False for name in names):  # a flag guards the rest
+        return True
     imported = [
         each for node in guard.body if isinstance(node, ast.Import | ast.ImportFrom) for each in node.names
     ]
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     names |= used & {each.asname or each.name.partition(".")[0] for each in imported}
-    if not names <= {*frame.f_locals, *frame.f_globals}:
+    if not names <= values.keys():
         return False
-    return bool(names) or depth == 0 or isinstance(guard.body[-1], ast.Return)
+    return bool(names) or (depth == 0 and not loses_work) or isinstance(guard.body[-1], ast.Return)
 
 
 @functools.cache

@@ -66,7 +66,7 @@ def is_ours_to_build(frame: FrameType | None) -> bool:
 @functools.cache
 def _toolkit() -> str:
     folder, owner = Path(tempfile.mkdtemp(prefix="offroad-cuda-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     for name in ("bin", "include", "lib64"):
         (folder / name).mkdir()
     (folder / "bin/nvcc").write_text(_NVCC)
@@ -125,12 +125,30 @@ def _compiling(original: Function) -> Function:
         given = signature.bind(*args, **kwargs).arguments
         sources = [os.fspath(source) for source in given["sources"]]
         needs_cuda = given["with_cuda"] or any(source.endswith((".cu", ".cuh")) for source in sources)
-        if not needs_cuda or given["is_standalone"] or not is_ours_to_build(callers.outside_torch()):
+        if not needs_cuda or given["is_standalone"] or not target.enabled or target.kind() != "cpu":
             return original(*args, **kwargs)
-        target.claim(_FAILURES)
-        return _load(given, sources)
+        if is_ours_to_build(callers.outside_torch()):
+            target.claim(_FAILURES)
+            return _load(given, sources)
+        try:
+            return original(*args, **kwargs)
+        except (OSError, RuntimeError) as error:
+            if len(error.args) == 1:
+                error.args = (f"{error} {_why_left(sources)}",)
+            raise
 
     return compile_
+
+
+def _why_left(sources: list[str]) -> str:
+    from offroad.jit.cuda import features
+
+    uses = (
+        f" It uses {feature} at {source}:{line}, which offroad does not run."
+        for source in filter(os.path.isfile, sources)
+        for line, feature in features.scan(Path(source).read_text("latin-1"))
+    )
+    return f"(offroad did not build it for the CPU, since the program catches this error.{next(uses, '')})"
 
 
 def _load(given: dict[str, Any], sources: list[str]) -> Any:
