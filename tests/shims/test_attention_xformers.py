@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from support.oracles import attend, close, rms, rotate, visible
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import offroad
 
@@ -208,3 +209,31 @@ def test_the_small_functions():
     w12, w3 = torch.randn(2, 5, 6), torch.randn(3, 5)
     gate, value = a @ w12.mT
     close(xformers("ops.SwiGLUPackedFusedOp")(a, w12, None, w3, None), gate * gate.sigmoid() * value @ w3.T)
+
+
+def test_a_decoding_step_traces_whole_and_follows_its_lengths():
+    mask = mask_class("BlockDiagonalCausalWithOffsetPaddedKeys").from_seqlens([1, 1], 4, [2, 3])
+    rope, attention = xformers("ops.rope_padded"), xformers("ops.memory_efficient_attention")
+
+    def step(new, k, v):
+        return attention(rope(new, new, new, k, v, mask), k, v, mask)
+
+    new, caches = torch.randn(1, 2, 2, 8), torch.randn(2, 1, 8, 2, 8)
+    recorded = make_fx(step)(new, *caches.clone())  # as a CUDA graph's capture, it may read no value
+    mask.k_seqinfo.seqlen.add_(1)
+    want = step(new, *caches.clone())
+    close(recorded(new, *caches.clone()), want)
+    close(torch.compile(step, fullgraph=True, backend="eager")(new, *caches.clone()), want)
+
+
+def test_keys_in_other_groups_than_the_queries():
+    q, k = torch.randn(1, 3, 2, 3, 8), torch.randn(1, 5, 1, 3, 8)
+    with pytest.raises(ValueError, match="the 2 groups of query"):
+        xformers("ops.memory_efficient_attention")(q, k, k)
+
+
+def test_autocast_does_not_round_a_wider_output():
+    (q, k, v), bias = torch.randn(3, 1, 4, 2, 8).bfloat16(), torch.zeros(1, 2, 4, 4).bfloat16()
+    with torch.autocast("cpu"):
+        out = xformers("ops.memory_efficient_attention")(q, k, v, bias, output_dtype=torch.float32)
+    close(out, attend(q, k, v))

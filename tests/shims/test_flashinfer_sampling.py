@@ -128,3 +128,9 @@ def test_the_keywords_of_later_releases():
     close(sampling.softmax(PROBS, temperature=0.5, out=None, batch_invariant=False), (2 * PROBS).softmax(1))
     with pytest.raises(NotImplementedError, match="temperature"):
         sampling.sampling_from_logits(PROBS, temperature=0.5)
+
+
+def test_a_logit_that_overflowed_wins_and_nan_is_passed_over():
+    logits = torch.tensor([[0, torch.inf, 5], [-50, torch.nan, 50]])
+    assert sampling.sampling_from_logits(logits).tolist() == [1, 2]
+    assert sampling.top_k_top_p_sampling_from_logits(logits, 2, 0.9).tolist() == [1, 2]

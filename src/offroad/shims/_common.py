@@ -8,6 +8,7 @@ from torch import Tensor
 from offroad.base.errors import InputError
 from offroad.catalog import versions
 from offroad.ops._checks import is_expanded
+from offroad.ops._modes import is_watched
 
 
 def refuse(**arguments: object) -> None:
@@ -28,6 +29,16 @@ def check_out(name: str, out: Tensor, shape: Sequence[int], dtype: torch.dtype, 
         )
     if is_expanded(out):
         raise InputError(f"{name} is written in place, so it cannot be an expanded view")
+
+
+def require(holds: Tensor, message: str) -> None:
+    """A condition on values. In a graph it is checked at each replay. Off the CPU it would be a host sync."""
+    if not holds.is_cpu:
+        return
+    if is_watched():
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        raise InputError(message)
 
 
 def first_rows(x: Tensor | None, count: int) -> Tensor | None:

@@ -11,11 +11,11 @@ from offroad.ops._checks import FLOATS
 from offroad.ops._indexing import sequence_of_tokens, take_rows
 from offroad.ops._modes import plain_torch
 from offroad.ops.attention import attention
-from offroad.shims._common import check_out, overwrite
+from offroad.shims._common import check_out, overwrite, require
 from offroad.shims.flashinfer import _masked
 from offroad.shims.flashinfer._angles import frequencies, turned
 from offroad.shims.flashinfer._batch import Batch, Scoring
-from offroad.shims.flashinfer._tensors import FP8, check, require, saturated
+from offroad.shims.flashinfer._tensors import FP8, check, saturated
 from offroad.shims.flashinfer.utils import get_alibi_slopes
 
 Result = Tensor | tuple[Tensor, Tensor]

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from offroad.base.errors import InputError
 from offroad.ops._checks import FLOATS, INTEGERS
-from offroad.shims.flashinfer._tensors import check, require
+from offroad.shims._common import require
+from offroad.shims.flashinfer._tensors import check
 
 Seed = int | Tensor | None
 

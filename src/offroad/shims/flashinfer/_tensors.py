@@ -7,7 +7,6 @@ from torch import Tensor
 
 from offroad.base.errors import InputError
 from offroad.ops._checks import FLOATS, INTEGERS, is_expanded
-from offroad.ops._modes import is_watched
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -45,16 +44,6 @@ def check_writable(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if is_expanded(tensor):
             raise InputError(f"{name} is written in place, so it cannot be an expanded view")
-
-
-def require(holds: Tensor, message: str) -> None:
-    """A condition on values. In a graph it is checked at each replay. Off the CPU it would be a host sync."""
-    if not holds.is_cpu:
-        return
-    if is_watched():
-        torch._assert_async(holds.all(), message)
-    elif not holds.all():
-        raise InputError(message)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

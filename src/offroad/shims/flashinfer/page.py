@@ -5,7 +5,7 @@ from torch import Tensor
 
 from offroad.ops._checks import FLOATS
 from offroad.ops._indexing import put_where, sequence_of_tokens, take_rows
-from offroad.shims._common import check_out, overwrite
+from offroad.shims._common import check_out, overwrite, require
 from offroad.shims.flashinfer._tensors import (
     FP8,
     Cache,
@@ -13,7 +13,6 @@ from offroad.shims.flashinfer._tensors import (
     check_indices,
     check_writable,
     keys_and_values,
-    require,
 )
 
 __all__ = [

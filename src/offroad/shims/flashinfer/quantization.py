@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from offroad.ops._indexing import sequence_of_tokens
-from offroad.shims.flashinfer._tensors import check, check_choice, check_indices, require
+from offroad.shims._common import require
+from offroad.shims.flashinfer._tensors import check, check_choice, check_indices
 
 __all__ = ["packbits", "segment_packbits"]
 KERNELS = __all__

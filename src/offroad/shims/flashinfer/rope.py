@@ -6,9 +6,9 @@ from torch import Tensor
 from offroad.base.errors import InputError
 from offroad.ops._indexing import sequence_of_tokens
 from offroad.ops.rotary.portable import rotate
-from offroad.shims._common import overwrite
+from offroad.shims._common import overwrite, require
 from offroad.shims.flashinfer._angles import Bands, frequencies, turned
-from offroad.shims.flashinfer._tensors import check, check_indices, check_writable, require
+from offroad.shims.flashinfer._tensors import check, check_indices, check_writable
 
 __all__ = [
     "apply_llama31_rope",

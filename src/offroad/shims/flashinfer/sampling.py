@@ -11,10 +11,10 @@ from torch import Tensor
 
 from offroad.base.errors import InputError
 from offroad.ops._checks import FLOATS, INTEGERS
-from offroad.shims._common import overwrite
+from offroad.shims._common import overwrite, require
 from offroad.shims.flashinfer._draws import Seed, Source, drawn, in_top_k, in_top_p, per_row, renormalised
 from offroad.shims.flashinfer._later import KEYWORDS, later_keywords
-from offroad.shims.flashinfer._tensors import check, check_choice, check_indices, check_writable, require
+from offroad.shims.flashinfer._tensors import check, check_choice, check_indices, check_writable
 
 __all__ = [
     "chain_speculative_sampling",
@@ -50,6 +50,11 @@ def _weights(probs: Tensor, check_nan: bool) -> Tensor:
     """NaN is never drawn."""
     probs = _rows("probs", probs, check_nan)
     return torch.where(probs > 0, probs, 0)
+
+
+def _weights_of_logits(logits: Tensor, check_nan: bool) -> Tensor:
+    """One NaN or +inf would make a softmax's whole row NaN. The first is never drawn, and the second wins."""
+    return _rows("logits", logits, check_nan).nan_to_num(-math.inf, neginf=-math.inf).softmax(-1)
 
 
 def _picked(probs: Tensor, indices: Tensor | None) -> Tensor:
@@ -121,7 +126,7 @@ def sampling_from_logits(
     seed: Seed = None,
     offset: Seed = None,
 ) -> _Tokens:
-    probs = softmax(_rows("logits", logits, check_nan))
+    probs = _weights_of_logits(logits, check_nan)
     return sampling_from_probs(probs, indices, generator=generator, seed=seed, offset=offset)
 
 
@@ -215,7 +220,7 @@ def top_k_top_p_sampling_from_logits(
     seed: Seed = None,
     offset: Seed = None,
 ) -> _Tokens:
-    probs = softmax(_rows("logits", logits, check_nan))
+    probs = _weights_of_logits(logits, check_nan)
     return top_k_top_p_sampling_from_probs(
         probs, top_k, top_p, indices, filter_apply_order, generator=generator, seed=seed, offset=offset
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from offroad.base.errors import InputError
 from offroad.ops._indexing import put_where, sequence_of_tokens
 from offroad.ops._modes import plain_torch
-from offroad.shims._common import check_out, overwrite
+from offroad.shims._common import check_out, overwrite, require
 
 __all__ = KERNELS = ["rope_padded"]
 
@@ -85,13 +85,12 @@ def rope_padded(
     sequence, index, _ = sequence_of_tokens(edges, tokens)
     place = (lengths - edges.diff())[sequence] + index
     fits = (place >= 0) & (place < starts.diff()[sequence])
-    if xq.is_cpu and not torch.compiler.is_compiling() and not fits.all():
-        raise InputError("attn_bias must give each sequence at least its new tokens, and at most its padding")
+    require(fits, "attn_bias must give each sequence at least its new tokens, and at most its padding")
     if seqpos is None:
         seqpos = place if first_seqpos is None else place + first_seqpos[sequence]
 
     wide = torch.float64 if internal_dtype == "f64" or xq.dtype == torch.float64 else torch.float32
-    with plain_torch(xq.device.type, (cache_k, cache_v)):
+    with plain_torch(xq.device.type, () if torch.compiler.is_compiling() else (cache_k, cache_v)):
         frequencies = theta ** (
             torch.arange(0, xq.shape[-1], 2, dtype=wide, device=xq.device) / -xq.shape[-1]
         )
@@ -101,7 +100,7 @@ def rope_padded(
                 dynamic_high_freq_factor,
             )  # fmt: skip
         angles = seqpos[:, None].to(wide) * frequencies / linear_scale
+        rotated = _rotated(xq[0], angles, adjacents)[None]
         for cache, rows in ((cache_k, _rotated(xk[0], angles, adjacents)), (cache_v, xv[0].clone())):
             put_where(cache[0], (starts[sequence] + place,), rows.to(cache.dtype), fits)
-        rotated = _rotated(xq[0], angles, adjacents)[None]
     return rotated if out_q is None else overwrite(out_q, rotated)

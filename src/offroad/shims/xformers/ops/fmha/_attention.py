@@ -1,12 +1,14 @@
 """xformers' attention. `op` picks a kernel, and has no effect."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from offroad.base.errors import InputError
+from offroad.ops._modes import plain_torch
 from offroad.shims._biased import biased_attention, biased_lse, op_takes
 from offroad.shims._common import refuse
 from offroad.shims._flash import merge
@@ -27,10 +29,20 @@ def _is_shared(x: Tensor) -> bool:
     return x.stride(-2) == 0 and not (x.requires_grad and x.is_leaf and torch.is_grad_enabled())
 
 
+def _has_one_head(*tensors: Tensor) -> bool:
+    return all(x.shape[-2] == 1 or x.stride(-2) == 0 for x in tensors)
+
+
 def _plain(query: Any, key: Any, value: Any) -> list[Tensor]:
     ranks = [x.dim() if isinstance(x, Tensor) else None for x in (query, key, value)]
     if len(set(ranks)) != 1 or ranks[0] not in (3, 4, 5):
         raise InputError(f"query, key and value must be tensors that all have 3, 4 or 5 axes, not {ranks}")
+    # Groups and heads become one axis, where a mismatch would pair a query with another group's keys.
+    if ranks[0] == 5 and not (key.shape[2] == value.shape[2] == query.shape[2] or _has_one_head(key, value)):
+        raise InputError(
+            f"key and value must have the {query.shape[2]} groups of query, "
+            f"but their shapes are {tuple(key.shape)} and {tuple(value.shape)}"
+        )
     return [x.dequantize() if hasattr(x, "dequant_func") else x for x in (query, key, value)]
 
 
@@ -50,15 +62,15 @@ def attend(
     q, k, v = _heads(query), _heads(key, shared), _heads(value, shared)
     if k.dtype == v.dtype == torch.int32:
         k, v = from_int4(k, q), from_int4(v, q)
-    if (
-        output_dtype is not None and output_dtype.itemsize > q.dtype.itemsize
-    ):  # or it would be rounded already
+    is_wider = output_dtype is not None and output_dtype.itemsize > q.dtype.itemsize
+    if is_wider:  # or it would be rounded already
         q, k, v = (x.to(output_dtype) for x in (q, k, v))
     if not p and op_takes(q, k, v) and (attn_bias is None or is_structured(attn_bias)):
         out, lse = structured(q, k, v, attn_bias, scale, return_lse)
     else:
         bias = matrix(attn_bias, query, k.shape[1])
-        out = biased_attention(q, k, v, bias, p, scale)
+        with plain_torch(q.device.type) if is_wider else nullcontext():
+            out = biased_attention(q, k, v, bias, p, scale)
         lse = biased_lse(q, k, bias, scale) if return_lse else None
     if lse is not None and query.dim() == 5:
         lse = lse.unflatten(1, query.shape[2:4])
