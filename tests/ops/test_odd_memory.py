@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from offroad.ops.attention import attention
 from offroad.ops.conv1d import conv1d
+from offroad.ops.delta_rule import delta_rule
 from offroad.ops.linear import linear
 from offroad.ops.norm import norm
 
@@ -42,3 +43,17 @@ def test_an_input_that_partly_overlaps_what_is_written():
     q, (k, v) = torch.randn(1, 4, 2, 16), torch.randn(2, 1, 8, 2, 16)
     want = attention(q, k.clone(), v.clone(), k_new=k[:, :4], v_new=v[:, :4], seqlens_k=2)[0]
     assert_close(attention(q, k, v, k_new=k[:, :4], v_new=v[:, :4], seqlens_k=2)[0], want)
+
+
+def test_queries_and_new_values_inside_the_cache_of_keys(backend):
+    k, v = torch.randn(2, 1, 8, 2, 16)
+    q, new = k[:, 3:7], {"k_new": torch.randn(1, 4, 2, 16), "v_new": k[:, :4], "seqlens_k": 2}
+    want = attention(q, k.clone(), v.clone(), **new)[0]
+    assert_close(attention(q, k, v, **new)[0], want)
+
+
+def test_a_state_that_is_only_read_and_lies_in_out(backend):
+    (q, k, v), memory = torch.randn(3, 2, 16, 1, 16), torch.randn(3, 16, 1, 16)
+    state, out = memory[:2].transpose(1, 2), memory[1:]
+    want = delta_rule(q, k, v, state=state.clone(), l2norm=True)[0]
+    assert_close(delta_rule(q, k, v, state=state, l2norm=True, out=out)[0], want)

@@ -99,7 +99,7 @@ class Op(Generic[CallT]):
         """The results, or why the kernel declines the call."""
         written = self.written(call)
         if written and _extension.module is not None:
-            call = self._apart_from(written, call)
+            call = self._apart_from(written, call, _extension.module.overlapping)
         outcome = self.native.run(call) if self.native else self.why_not_native(call)
         if outcome is None:
             self.check_shapes(call)
@@ -110,14 +110,20 @@ class Op(Generic[CallT]):
             _increment_version(written)
         return outcome
 
-    def _apart_from(self, written: tuple[Tensor, ...], call: CallT) -> CallT:
+    def _apart_from(self, written: tuple[Tensor, ...], call: CallT, overlapping: Callable[..., int]) -> CallT:
         """A kernel reads as it writes, so it gets a copy of an input that shares memory with what is written."""
-        shared = _extension.module.overlapping(call, written) & ~self._writable_bits
-        if not shared:
+        shared = overlapping(call, written)
+        if not shared & ~self._writable_bits and shared.bit_count() <= len(written):
             return call
         out = getattr(call, "out", None)
+
+        def needs_copy(at: int, value: Any) -> bool:
+            if self._writable_bits >> at & 1:  # a state that this call only reads is an input
+                return not any(value is target for target in written)
+            return not (at == 0 and _is_same_view(value, out))
+
         fields = (
-            value.clone() if shared >> at & 1 and not (at == 0 and _is_same_view(value, out)) else value
+            value.clone() if shared >> at & 1 and needs_copy(at, value) else value
             for at, value in enumerate(call)
         )
         return tuple.__new__(self.call_type, fields)
@@ -133,9 +139,10 @@ class Op(Generic[CallT]):
 
     def run_triton(self, call: CallT) -> Results:
         assert self.triton is not None
-        results = self.triton.run(call)
+        written = self.written(call)
+        results = self.triton.run(self._apart_from(written, call, _overlapping) if written else call)
         if not is_inference_mode_enabled():
-            _increment_version(self.written(call))
+            _increment_version(written)
         return results
 
     def run_portable(self, call: CallT) -> Results:
@@ -144,8 +151,9 @@ class Op(Generic[CallT]):
             return self.empty_results(call)
         if call[0].is_cpu and any(map(_is_freed, call)):  # torch's own kernels would crash too
             raise RuntimeError(f"the storage of an input of {self.part_of} has been freed")
-        with plain_torch(call[0].device.type, self.written(call)):
-            return self.portable(call)
+        written = self.written(call)
+        with plain_torch(call[0].device.type, written):
+            return self.portable(self._apart_from(written, call, _overlapping) if written else call)
 
     def _declined(self, call: CallT, reason: str) -> None:
         self.check_shapes(call)
@@ -158,11 +166,34 @@ class Op(Generic[CallT]):
             report.remark(f"offroad.ops.{self.part_of}", report.SLOW, sentence)
 
 
+def _overlapping(call: tuple[Any, ...], written: tuple[Tensor, ...]) -> int:
+    """A bit for each field whose bytes reach into those of a written tensor."""
+    shared = 0
+    for at, value in enumerate(call):
+        if isinstance(value, Tensor):
+            for target in written:
+                if torch._C._is_alias_of(value, target):
+                    (first, end), (other_first, other_end) = _extent(value), _extent(target)
+                    shared |= (first < other_end and other_first < end) << at
+    return shared
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    """From its first byte to past its last, within its storage."""
+    if tensor.numel() == 0:
+        return 0, 0
+    first = int(tensor.storage_offset())
+    last = first + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return first * tensor.element_size(), (last + 1) * tensor.element_size()
+
+
 def _is_same_view(first: Tensor, second: Any) -> bool:
     """Working in place needs no copy."""
     return (
         isinstance(second, Tensor)
-        and first.data_ptr() == second.data_ptr()
+        and torch._C._is_alias_of(first, second)
+        and first.storage_offset() == second.storage_offset()
+        and (first.shape, first.dtype) == (second.shape, second.dtype)
         and first.stride() == second.stride()
     )
 
