@@ -130,6 +130,8 @@ def test_the_private_functions_take_the_betas_form_too(case):
     close(forward(*qkv, *[None] * 20, 0.3, True, (2, 0), 0, 0.0)[0], near)
     assert forward(*qkv, out=out, softmax_scale=0.3, causal=True, window_size=(2, -1))[0] is out
     close(out, near)
+    with pytest.raises(ValueError, match="early beta"):
+        forward(*qkv, *[None] * 19, 0.3, causal=True)
     all_close(backward(grad, *qkv, *results, *[None] * 9, 0.3, causal=True, window_size=(-1, -1)), want)
     assert backward(grad, *qkv, *results, softmax_scale=0.3, is_causal=True).shape == (2, 2, 6)
 

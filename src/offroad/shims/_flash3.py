@@ -58,6 +58,14 @@ def forward(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    # Early betas had fewer arguments. Their scale would land on a descale, which is read for fp8 alone.
+    if isinstance(softmax_scale, bool) or any(
+        isinstance(each, int | float) for each in (q_descale, k_descale, v_descale)
+    ):
+        raise InputError(
+            "q_descale, k_descale and v_descale must be tensors, and softmax_scale a number: this call has the "
+            "arguments of an early beta of FlashAttention 3, whose order offroad does not support"
+        )
     if out_ is not None:
         check_attention_out(out_, q, v)
     # Upstream reads each of these only beside the argument that it describes.
