@@ -44,6 +44,13 @@ def flash_attention_2_and_3():
     packed = second.varlen_fwd(q[0], k[0], v[0], edges, edges, max_seqlen_q=6, max_seqlen_k=6, is_causal=True)
     close(packed[0], want[0])
     close(second.fwd_kvcache(q, k, v, seqlens_k=edges[1:], is_causal=True)[0], want)
+    # diffusers looks all four up before it runs either of its back ends on this kernel.
+    wrapped = [
+        getattr(second.flash_attn_interface, f"_wrapped_flash_attn{layout}_{way}")
+        for layout in ("", "_varlen")
+        for way in ("forward", "backward")
+    ]
+    close(wrapped[0](q, k, v, 0.0, 0.25, True, -1, -1, 0.0, None, False)[0], want)
 
 
 @check

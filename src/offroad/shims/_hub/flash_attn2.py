@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from offroad.shims import _flash2 as flash_attn_interface
 from offroad.shims._common import check_out, overwrite
 from offroad.shims._extension import training_only
 from offroad.shims._flash2 import (
@@ -16,6 +15,7 @@ from offroad.shims._flash2 import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from offroad.shims._hub import flash_attn2_interface as flash_attn_interface
 
 __all__ = [
     "bwd",
