@@ -92,3 +92,15 @@ def test_merged_states_are_attention_over_all_keys():
     got = ours.merge_state_v2(*parts[0], *parts[1], out)
     torch.testing.assert_close(got, (scores.softmax(-1) @ values, scores.logsumexp(-1)))
     assert got[0] is out
+
+
+@pytest.mark.parametrize("has_key", [True, False])
+def test_rotary_takes_a_table_in_the_querys_dtype(has_key):
+    (query, key), table = torch.randn(2, 3, 16).bfloat16(), torch.randn(9, 8).bfloat16()
+    positions = torch.tensor([7, 0, 2])
+    turns = torch.complex(*table[positions, None].float().chunk(2, -1))
+    given = [query, key] if has_key else [query]
+    wanted = [torch.complex(*x.view(3, 2, 8).float().chunk(2, -1)) * turns for x in given]
+    ours.rotary_embedding(positions, query, key if has_key else None, 8, table)
+    for got, want in zip(given, wanted, strict=True):
+        torch.testing.assert_close(got, torch.cat([want.real, want.imag], -1).flatten(1).bfloat16())
