@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
-from torch._C import _increment_version
+from torch._C import _increment_version, _is_alias_of  # type: ignore[attr-defined]
 from torch._subclasses.fake_tensor import is_fake
 
 from offroad.base import options, report
@@ -172,7 +172,7 @@ def _overlapping(call: tuple[Any, ...], written: tuple[Tensor, ...]) -> int:
     for at, value in enumerate(call):
         if isinstance(value, Tensor):
             for target in written:
-                if torch._C._is_alias_of(value, target):
+                if _is_alias_of(value, target):
                     (first, end), (other_first, other_end) = _extent(value), _extent(target)
                     shared |= (first < other_end and other_first < end) << at
     return shared
@@ -191,7 +191,7 @@ def _is_same_view(first: Tensor, second: Any) -> bool:
     """Working in place needs no copy."""
     return (
         isinstance(second, Tensor)
-        and torch._C._is_alias_of(first, second)
+        and _is_alias_of(first, second)
         and first.storage_offset() == second.storage_offset()
         and (first.shape, first.dtype) == (second.shape, second.dtype)
         and first.stride() == second.stride()
