@@ -12,9 +12,23 @@ def test_a_left_padded_row_is_rotated_from_position_0():
     rotary = offroad.resolve("fla.modules.RotaryEmbedding")(16)
     q, k = torch.randn(2, 2, 6, 2, 16)
     got = rotary(q, k, seqlen_offset=torch.tensor([0, -2]), max_seqlen=6)
-    for given, padded, alone in zip((q, k), got, rotary(q[1:, 2:], k[1:, 2:]), strict=True):
+    for padded, alone in zip(got, rotary(q[1:, 2:], k[1:, 2:]), strict=True):
         assert_close(padded[1:, 2:], alone)
-        assert_close(padded[1, :2], given[1, :2])
+        assert not padded[1, :2].any()
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("offsets", [-2, torch.tensor([-2, -2])], ids=["int", "tensor"])
+@pytest.mark.parametrize("edges", [None, torch.tensor([0, 5, 10])], ids=["batch", "packed"])
+def test_fla_clears_the_padding_unless_it_rotates_in_place(edges, offsets, inplace):
+    rotate = offroad.resolve("fla.modules.rotary.rotary_embedding")
+    x, angles = torch.randn(2, 5, 2, 16), torch.randn(5, 6)
+    want = torch.cat([x[:, :2], rotate(x[:, 2:], angles.cos(), angles.sin())], 1)
+    want[:, :2, :, :12] *= inplace
+    given = x if edges is None else x.view(1, 10, 2, 16)
+    assert_close(
+        rotate(given, angles.cos(), angles.sin(), False, inplace, offsets, edges).view(x.shape), want
+    )
 
 
 def test_rotary_seqlens_alone_changes_nothing():

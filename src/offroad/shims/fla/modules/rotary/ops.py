@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from offroad.base.errors import InputError
+from offroad.shims._sequences import Sequences
 from offroad.shims.flash_attn.layers import rotary as flash
 
 __all__ = ["RotaryEmbedding", "rotary_embedding", "rotary_embedding_ref", "rotate_half"]
@@ -21,6 +22,17 @@ def rotary_embedding_ref(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool 
     return torch.cat([turning * cos + rotate_half(turning, interleaved) * sin, still], -1)
 
 
+def _clear_padding(y: Tensor, offsets: Tensor, cu_seqlens: Tensor | None, width: int) -> Tensor:
+    """Upstream leaves zeros in the turning dims before position 0, so that such keys add nothing to a state."""
+    if cu_seqlens is None:
+        position = offsets[:, None] + torch.arange(y.shape[1], device=y.device)
+    else:
+        sequences = Sequences(y, cu_seqlens)
+        position = sequences.for_each_token(offsets) + sequences.before
+    turns = torch.arange(y.shape[3], device=y.device) < width
+    return y.masked_fill((position < 0)[..., None, None] & turns, 0)
+
+
 def rotary_embedding(
     x: Tensor,
     cos: Tensor,
@@ -33,14 +45,19 @@ def rotary_embedding(
     max_seqlen: int | None = None,
 ) -> Tensor:
     """`chunk_indices`, and the `max_seqlen` of older releases, plan a launch."""
-    if cu_seqlens is None:
-        return flash.apply_rotary_emb(x, cos, sin, interleaved, inplace, seqlen_offsets)
-    if x.dim() != 4 or len(x) != 1:
+    if cu_seqlens is not None and (x.dim() != 4 or len(x) != 1):
         raise InputError(f"with cu_seqlens, x must have shape (1, tokens, heads, dim), not {tuple(x.shape)}")
-    longest = min(x.shape[1], len(cos))
-    return flash.apply_rotary_emb(x[0], cos, sin, interleaved, inplace, seqlen_offsets, cu_seqlens, longest)[
-        None
-    ]
+    offsets = seqlen_offsets
+    if not isinstance(offsets, Tensor) and offsets < 0:
+        offsets = torch.full([len(x if cu_seqlens is None else cu_seqlens[1:])], offsets, device=x.device)
+    if cu_seqlens is None:
+        y = flash.apply_rotary_emb(x, cos, sin, interleaved, inplace, offsets)
+    else:
+        longest = min(x.shape[1], len(cos))
+        y = flash.apply_rotary_emb(x[0], cos, sin, interleaved, inplace, offsets, cu_seqlens, longest)[None]
+    if inplace or not isinstance(offsets, Tensor):
+        return y
+    return _clear_padding(y, offsets, cu_seqlens, 2 * cos.shape[1])
 
 
 class RotaryEmbedding(flash.RotaryEmbedding):
