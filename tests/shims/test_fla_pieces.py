@@ -1,6 +1,7 @@
 """fla's smaller functions and modules against their formulas, and its references against its kernels."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -221,3 +222,26 @@ def test_packed_functions_read_no_values():
         layer(x.flatten(2), cu_seqlens=edges),
     )
     assert [y.numel() for y in results] == [x.numel()] * 4
+
+
+def test_a_cache_keeps_its_states_when_it_is_converted():
+    Cache, state, keys = find("models.utils.Cache"), torch.randn(2, 3), torch.randn(2, 5, 4)
+    cache = Cache()
+    cache.update(state, (keys, keys))
+    assert Cache.from_legacy_cache(cache) is cache and cache.get_seq_length(0, None) == 5
+    for copy in (
+        type("Own", (Cache,), {}).from_legacy_cache(cache),
+        Cache.from_legacy_cache(tuple(cache), 5),
+    ):
+        copy.batch_repeat_interleave(2)
+        copy.batch_select_indices(torch.tensor([2, 1]))
+        assert copy.get_seq_length() == 5 and torch.equal(copy[0]["attn_state"][0], keys.flip(0))
+        assert torch.equal(cache[0]["recurrent_state"], state)
+    with pytest.raises(ValueError, match="must hold fla's states"):
+        Cache.from_legacy_cache(SimpleNamespace(get_seq_length=lambda: 3))
+
+
+def test_an_rms_gates_activation_follows_its_dtype_argument():
+    (x, g), weight = torch.randn(2, 3, 8), torch.randn(4, 8)
+    layer = find("modules.norm.FusedRMSNormGatedLinear")(8, True, 1e-5, None, None, "sigmoid")
+    close(layer(x, g, weight), (functional.rms_norm(x, (8,), eps=1e-5) * g.sigmoid()) @ weight.T)

@@ -1,18 +1,20 @@
 """The states that fla's layers keep between calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from offroad.base.errors import InputError
+
 __all__ = ["Cache", "FLACache"]
 
 
-def _select(state: Any, rows: Tensor) -> Any:
+def _mapped(state: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(state, tuple | list):
-        return tuple(_select(part, rows) for part in state)
-    return state if state is None else state[rows.to(state.device)]
+        return tuple(_mapped(part, change) for part in state)
+    return state if state is None else change(state)
 
 
 class Cache:
@@ -46,13 +48,17 @@ class Cache:
         offset: int | None = 1,
         cache_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """`attn_state` is appended along axis 1, and cut to `cache_kwargs["window_size"]`. The rest replace."""
+        """`attn_state` is appended along axis 1, and cut to `cache_kwargs["window_size"]`. The rest replace.
+
+        `offset` counts the new tokens where there is no `attn_state` to count.
+        """
         given = {"recurrent_state": recurrent_state, "conv_state": conv_state, "ffn_state": ffn_state}
         while len(self) <= layer_idx:
             self.states.append(dict.fromkeys([*given, "attn_state"]))
             self._seen.append(self._seen_at_start)
         state = self.states[layer_idx]
         if attn_state is not None:
+            offset = attn_state[0].shape[1]
             if state["attn_state"] is not None:
                 attn_state = [
                     torch.cat(pair, 1) for pair in zip(state["attn_state"], attn_state, strict=True)
@@ -63,15 +69,26 @@ class Cache:
         self._seen[layer_idx] += 1 if offset is None else offset
         return state
 
-    def get_seq_length(self, layer_idx: int | None = 0) -> int:
+    def get_seq_length(self, layer_idx: int | None = 0, cache_position: Tensor | None = None) -> int:
         return self._seen[layer_idx or 0] if (layer_idx or 0) < len(self) else 0
 
     def get_max_cache_shape(self, layer_idx: int = 0) -> int:
         return -1
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
+    get_max_length = get_max_cache_shape
+
+    def _change(self, change: Callable[[Tensor], Tensor]) -> None:
         for state in self.states:
-            state.update({name: _select(value, beam_idx) for name, value in state.items()})
+            state.update({name: _mapped(value, change) for name, value in state.items()})
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._change(lambda x: x[beam_idx.to(x.device)])
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.reorder_cache(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._change(lambda x: x.repeat_interleave(repeats, 0))
 
     def reset(self) -> None:
         self.states, self._seen, self._seen_at_start = [], [], 0
@@ -81,9 +98,19 @@ class Cache:
 
     @classmethod
     def from_legacy_cache(cls, past_key_values: Any = None, seen_tokens: int = 0, **kwargs: Any) -> Self:
+        if isinstance(past_key_values, cls):
+            return past_key_values
+        if hasattr(past_key_values, "states"):
+            past_key_values, seen_tokens = past_key_values.states, past_key_values.get_seq_length()
         cache = cls(seen_tokens)
         if isinstance(past_key_values, tuple | list):
-            cache.states, cache._seen = list(past_key_values), [seen_tokens] * len(past_key_values)
+            cache.states = [dict(state) for state in past_key_values]
+            cache._seen = [seen_tokens] * len(cache)
+        elif past_key_values is not None and past_key_values.get_seq_length():
+            # transformers' `generate` starts with an empty cache of its own, which older releases drop.
+            raise InputError(
+                f"past_key_values must hold fla's states, not a {type(past_key_values).__name__}"
+            )
         return cache
 
 

@@ -276,6 +276,17 @@ class FusedLayerNormGatedLinear(_GatedLinear):
 class FusedRMSNormGatedLinear(_GatedLinear):
     _kind = "rms"
 
+    def __init__(
+        self,
+        hidden_size: int,
+        elementwise_affine: bool = True,
+        eps: float = 1e-5,
+        device: torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        activation: str = "swish",
+    ) -> None:
+        super().__init__(hidden_size, elementwise_affine, eps, device, dtype, False, activation)
+
 
 class FusedLayerNormSwishGateLinear(FusedLayerNormGatedLinear):
     pass
