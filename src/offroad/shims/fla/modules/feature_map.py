@@ -30,7 +30,7 @@ __all__ = [
 
 
 def _upper_products(x: Tensor, y: Tensor, diagonal: int) -> Tensor:
-    rows, columns = torch.triu_indices(x.shape[-1], x.shape[-1], diagonal, device=x.device)
+    rows, columns = torch.triu_indices(x.shape[-1], x.shape[-1], diagonal, device="cpu").to(x.device)
     return x[..., rows] * y[..., columns]
 
 
