@@ -17,11 +17,28 @@ LOOKING = {
             from torch.nn import LayerNorm as Norm
         found = Norm.__name__ == "FusedLayerNorm"
     """,
+    "helper.py": """
+        def load():
+            import apex
+        try:
+            found = load() is None
+        except ImportError:
+            found = False
+    """,
     "listed.py": "from importlib import metadata\nfound = 'apex' in metadata.packages_distributions()",
 }
 NEEDING = {
     "plain.py": "from apex.normalization import FusedLayerNorm as Norm",
     "above.py": "try:\n from plain import Norm\nexcept Exception:\n Norm = None",
+    "catch_all.py": """
+        def main():
+            from apex.normalization import FusedLayerNorm
+            return FusedLayerNorm
+        try:
+            Norm = main()
+        except Exception:
+            Norm = "failed"
+    """,
     "raising.py": """
         try:
             from apex.normalization import FusedLayerNorm as Norm

@@ -35,7 +35,17 @@ def own_way(frame: FrameType) -> ast.ExceptHandler | None:
     # These try each import of a model's remote code, only to name the missing ones in an error.
     if frame.f_globals.get("__name__") in libraries.CHECKING_IMPORTS:
         return None
-    return fallbacks.import_handler(frame)
+    return fallbacks.import_handler(frame) or _callers_way(frame)
+
+
+def _callers_way(frame: FrameType) -> ast.ExceptHandler | None:
+    """A function may only import, and leave the `try` to its caller. A catch-all there is for something else."""
+    caller = frame.f_back
+    if caller is None or frame.f_code.co_name == "<module>":
+        return None
+    handler = fallbacks.import_handler(caller)
+    caught = ast.unparse(handler.type) if handler and handler.type else ""
+    return handler if "ImportError" in caught or "ModuleNotFoundError" in caught else None
 
 
 def _leaves_nothing(frame: FrameType, handler: ast.ExceptHandler) -> bool:
@@ -52,7 +62,7 @@ def _leaves_nothing(frame: FrameType, handler: ast.ExceptHandler) -> bool:
 
 
 def is_needed(name: str) -> bool:
-    """For an absent top-level module. Only the importing frame counts: a `try` above it is for something else."""
+    """For an absent top-level module. A `try` around the import of the importer is for something else."""
     record = stand_ins.BY_MODULE[name]
     frame, _, only_looks = importer()
     if frame is None or callers.package(frame) == "torch":  # which imports for the code that it compiles
