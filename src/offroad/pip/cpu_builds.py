@@ -6,6 +6,7 @@ Such a build must see the torch that will load it, and offroad. So it is not iso
 import functools
 import inspect
 import os
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -22,7 +23,11 @@ from offroad.base import options
 from offroad.pip.hooking import note, replace
 
 _NOT_NEEDED = ("ninja", "wheel", "pip", "torchvision", "torchaudio")
-_HAS_NO_GPU = "import offroad, torch; raise SystemExit(torch.cuda.device_count())"
+_NEEDS_OFFROAD = """\
+import sys, torch
+from offroad.jit.cuda.cpu_kernels import are_in_folder, nvcc_can_build
+sys.exit(int(torch.cuda.device_count() or (nvcc_can_build() and are_in_folder(sys.argv[1]))))
+"""
 
 
 class _Hosted(NoOpBuildEnvironment):  # type: ignore[misc]
@@ -34,8 +39,10 @@ class _Hosted(NoOpBuildEnvironment):  # type: ignore[misc]
 
 
 @functools.cache
-def _has_torch_and_no_gpu() -> bool:
-    return subprocess.run([sys.executable, "-P", "-c", _HAS_NO_GPU], capture_output=True).returncode == 0
+def _needs_offroad(folder: Path) -> bool:
+    """False also without torch."""
+    command = [sys.executable, "-P", "-c", _NEEDS_OFFROAD, str(folder)]
+    return subprocess.run(command, capture_output=True).returncode == 0
 
 
 def _lacking(folder: Path) -> list[str]:
@@ -44,8 +51,20 @@ def _lacking(folder: Path) -> list[str]:
     with suppress(OSError, ValueError, KeyError):
         project = tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))
         required = [Requirement(each) for each in project["build-system"]["requires"]]
-    names = (each.name for each in required if not each.marker or each.marker.evaluate())
-    return [name for name in names if name not in _NOT_NEEDED and not any(metadata.distributions(name=name))]
+    needed = (each for each in required if not each.marker or each.marker.evaluate())
+    return [
+        shlex.quote(f"{each.name}{each.specifier}")
+        for each in needed
+        if each.name not in _NOT_NEEDED and not _is_installed(each)
+    ]
+
+
+def _is_installed(required: Requirement) -> bool:
+    """Any torch will do, since the build must be for the one that loads it."""
+    found = next(iter(metadata.distributions(name=required.name)), None)
+    return found is not None and (
+        required.name == "torch" or required.specifier.contains(found.version, prereleases=True)
+    )
 
 
 def _is_built_for_the_cpu(requirement: Any) -> bool:
@@ -54,7 +73,7 @@ def _is_built_for_the_cpu(requirement: Any) -> bool:
         return False
     folder = Path(requirement.unpacked_source_directory)
     script = folder / "setup.py"
-    if not script.is_file() or b"CUDAExtension" not in script.read_bytes() or not _has_torch_and_no_gpu():
+    if not script.is_file() or b"CUDAExtension" not in script.read_bytes() or not _needs_offroad(folder):
         return False
     if lacking := _lacking(folder):
         note(f"to build the CUDA extensions of {folder} for the CPU, first install {' '.join(lacking)}")

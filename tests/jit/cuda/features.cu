@@ -211,3 +211,45 @@ CASE(idioms) {
   LAUNCH(idioms_kernel, 32, x, Shape{dim3(1000)});
   LAUNCH(for_each, 4, [=] __device__(int t) { x[40 + t] = -int(blockDim.x); });
 }
+
+// Only device code sees __CUDA_ARCH__.
+#ifdef __CUDA_ARCH__
+#define ARCH __CUDA_ARCH__
+#else
+#define ARCH 0
+static int one() { return 1; }
+#endif
+__host__ __device__ int side() {
+#ifdef __CUDA_ARCH__
+  return 2;
+#else
+  return one();
+#endif
+}
+__global__ void on_the_device(float* x) { x[0] = ARCH, x[1] = side(); }
+CASE(two_readings) {
+  x[2] = ARCH, x[3] = side();
+#if __CUDA_ARCH__ >= 800
+  x[4] = -1;
+#else
+  on_the_device<<<1, 1>>>(x);
+  x[4] = 3;
+#endif
+}
+
+__device__ void reverse(cg::thread_group group, float* x) {
+  float other = x[group.size() - 1 - group.thread_rank()];
+  group.sync();
+  x[group.thread_rank()] = other;
+}
+KERNEL(any_group, 1, 64) {
+  reverse(cg::this_thread_block(), x);
+  reverse(cg::tiled_partition<32>(cg::this_thread_block()), x + 64 + t / 32 * 32);
+  x[128 + t] = rintf(100 * erfinvf(erff(t / 50.f - 0.5f)));
+}
+
+KERNEL(through_the_first_row, 1, 2) {
+  float matrix[2][4];
+  for (int k = 0; k < x[8]; ++k) matrix[0][k] = k;
+  if (t < 2 and threadIdx.y == 0) x[t] = matrix[1][int(x[3])];
+}

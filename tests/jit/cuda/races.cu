@@ -71,6 +71,14 @@ KERNEL(structs_in_place, 1, 32) {
   x[64 + t] = s[31 - t];
 }
 
+KERNEL(copies_in_place, 1, 32) {
+  float local[3];
+  std::copy(x + 3 * t, x + 3 * t + int(x[103]) - 100, local);
+  for (float& each : local) each += 1;
+  std::copy_n(local, int(x[103]) - 100, x + 3 * t);  // a restart must not do this twice
+  x[200] = 7;
+}
+
 KERNEL(global_exchange, 3, 32) { x[i] = x[i ^ 1]; }
 
 KERNEL(read_after_atomics, 1, 32) {
@@ -134,6 +142,29 @@ KERNEL(wild_local, 1, 1) {
   float local[4] = {x[0], x[1], x[2], x[3]};
   x[0] = local[(long long)x[1] << 45];
 }
+KERNEL(past_local, 1, 1) {
+  float local[4] = {x[0], x[1], x[2], x[3]};
+  x[0] = local[int(x[4])];
+}
+KERNEL(store_past_local, 1, 1) {
+  float local[4] = {};
+  local[int(x[4])] = 1;
+  x[0] = local[int(x[3])];
+}
+KERNEL(before_local, 1, 1) {
+  float local[4] = {x[0], x[1], x[2], x[3]};
+  x[0] = local[-int(x[1])];
+}
+__device__ void load(float* to, const float* from, int count) {
+  for (int k = 0; k < count; ++k) to[k] = from[k];
+}
+KERNEL(past_local_in_a_call, 1, 1) {
+  float local[4];
+  load(local, x, x[5]);
+  x[0] = local[int(x[3])];
+}
+__constant__ float table[4];
+KERNEL(past_constant, 1, 5) { x[t] = table[t]; }
 __device__ float endless(float x) { return x > 0 ? 2 * endless(x + 1) + x : 0; }
 KERNEL(deep_recursion, 1, 1) { x[0] = endless(x[1]); }
 KERNEL(by_zero, 1, 2) { x[t + 2] = int(x[2 + t]) / int(x[0]); }

@@ -56,6 +56,9 @@ FEATURES = {
         *(128, R[:128].reshape(8, 16).cumsum(1) + 10000 * (np.arange(8)[:, None] % 4)),
     ),
     "idioms": with_(0, each(32, lambda t: 48 + 4 * (t % 8) + 4 + 31 - t + 101 + 1005), 40, [-4] * 4),
+    "two_readings": with_(0, [800, 2, 0, 1, 3]),
+    "any_group": with_(0, R[63::-1], 64, R[64:128].reshape(2, 32)[:, ::-1], 128, 2 * R[:64] - 50),
+    "through_the_first_row": with_(0, [7, 7]),
     "cub_scan": with_(0, (R[:256] * (R[:256] < 200)).cumsum()),
     "cub_collectives": with_(0, R[:96].cumsum() - R[:96], 96, [R[:90].sum(), 95, R[:96].sum(), 496]),
 }
@@ -68,6 +71,7 @@ IN_LOCKSTEP = {
     "uneven_loops": with_(0, each(32, lambda t: t // 2 + 1)),
     "through_calls": with_(0, each(32, lambda t: (31 - t) * (1 - t % 2))),
     "structs_in_place": with_(0, 2 * R[:64], 64, R[31::-1]),
+    "copies_in_place": with_(0, R[:96] + 1, 200, 7),
     "global_exchange": with_(0, each(96, lambda t: t ^ 1)),
     "read_after_atomics": with_(0, [496] * 32),
     "same_flag": with_(0, 7),
@@ -89,13 +93,20 @@ ERRORS = {
     "stray_shared": "out of bounds in shared memory, in thread (32,",
     "too_little_shared": "out of bounds in shared memory, in thread (16,",
     "stray_memcpy": "writes 64 bytes out of bounds",
-    "wild_local": "overruns a local array",
+    "wild_local": "out of bounds",
+    "store_past_local": "writes past a local array or a variable at",
+    "past_local_in_a_call": "writes past a local array or a variable at",
     "deep_recursion": "or its stack",
     "wide_shift": "shifts by a whole word or more at",
     "negative_to_unsigned": "an integer type that cannot hold it at",
     "asserts": "the assertion `x[t] < 3` at",
     "reaches_ptx": f"inline PTX at {HERE / 'races.cu'}:",
     "too_many_threads": "more threads than CUDA allows",
+}
+WARNINGS = {
+    "past_local": "reads past a local array",
+    "past_constant": "reads past a local array or a variable",
+    "before_local": "gives an array a negative index",
 }
 if platform.machine() == "x86_64":  # Arm, like a GPU, does not trap
     ERRORS["by_zero"] = "divides an integer by zero"
@@ -114,6 +125,10 @@ def test_kernels(run, subtests):
             x, error, _ = run(name)
             assert f"the CUDA kernel {name}_kernel (races.cu:" in error and words in error
             np.testing.assert_array_equal(x, R)  # all that it wrote is undone
+
+    for name, words in WARNINGS.items():
+        with subtests.test(name), pytest.warns(RuntimeWarning, match=rf"{name}_kernel .* {words}.*races.cu:"):
+            assert run(name)[1] == ""
 
     with subtests.test("freed memory"):
         assert "out of bounds" in run("freed")[1]

@@ -63,6 +63,31 @@ def test_a_program_with_its_own_way_keeps_it(tmp_path):
     assert "building" not in run(OFFROAD, "run", "program.py", cwd=tmp_path).stderr
 
 
+def test_what_nvcc_builds_and_the_cpu_runs_is_left_alone(tmp_path):
+    program = """
+        import os, pytest, torch
+        from torch.utils import cpp_extension
+
+        # Only the decision is tested, so torch's own build is stubbed.
+        os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0"
+        cpp_extension.CUDA_HOME = "."
+        cpp_extension._write_ninja_file_and_build_library = lambda **given: None
+        cpp_extension._import_module_from_library = lambda *given: "nvcc's"
+        assert cpp_extension.load("both", ["both.cu"], build_directory=".") == "nvcc's"
+        assert "compute_90" in cpp_extension._get_cuda_arch_flags()[0]
+        planned = [cpp_extension.CUDAExtension(name, [f"{name}.cu"]) for name in ("both", "only")]
+        assert [hasattr(each, "_offroad_is_optional") for each in planned] == [False, True]
+        with pytest.warns(RuntimeWarning, match="nvcc built the extension both"):
+            torch.ones(1).cuda()
+    """
+    files = {
+        "both.cu": "void f(Tensor x) { if (x.is_cuda()) a(x); else b(x); }",
+        "only.cu": "",
+        "bin/nvcc": "",
+    }
+    run(OFFROAD, "run", "program.py", cwd=write(tmp_path, {"program.py": program, **files}))
+
+
 @pytest.mark.slow
 def test_refusals_wait_for_the_first_call(tmp_path):
     program = """

@@ -1,9 +1,13 @@
 """What is decided from the source alone, with no compiler."""
 
+import pytest
 from support.processes import write
 
 from offroad.doctor.project import scan
+from offroad.jit.cuda import cpu_kernels
+from offroad.jit.cuda.features import Refusal
 from offroad.jit.cuda.joining import joined
+from offroad.jit.cuda.readings import merged
 from offroad.jit.cuda.rewrite import rewrite
 from offroad.jit.cuda.tokens import Source
 
@@ -28,6 +32,50 @@ def test_the_cpu_is_both_the_device_and_the_host():
     )
     assert rewritten("x.cpu(); y.to(at::kCPU);") == "x.cpu().clone();y.to(at::kCPU).clone();"
     assert rewritten("if (!(!x.is_cuda())) fail();") == "if(!(!x.is_cuda()))fail();"
+
+
+def test_other_spellings_of_the_device():
+    assert rewritten('Device d("cuda:0"); torch::cuda::synchronize(); puts("cuda");') == (
+        'Deviced("cpu");at::cuda::synchronize();puts("cuda");'
+    )
+
+
+def test_a_move_copies_the_hosts_memory():
+    assert rewritten("return torch::from_blob(p, n).cuda();") == "returntorch::from_blob(p,n).clone().cpu();"
+    assert rewritten("{ auto h = from_blob(p, n); h.to(kInt); return h.to(x.device()); }") == (
+        "{autoh=from_blob(p,n);h.to(kInt);returnh.clone().to(x.device());}"
+    )
+
+
+def test_a_name_with_two_meanings_is_refused_only_if_the_host_uses_it():
+    def merge(text):
+        return merged(text.replace("ARCH", "800"), text.replace("ARCH", "0"), "\0")
+
+    constants = "constexpr int tile = ARCH; constexpr int twice = 2 * tile;"
+    assert "800" in merge(constants + "__global__ void k() { f(twice); } void launch() { k(); }")
+    assert "800" in merge("void launch() { each([] __device__(int) { f(ARCH); }); }")
+    for text in (
+        constants + "void launch() { f(twice); }",
+        "constexpr int tile() { return ARCH; } void launch() { f(tile()); }",
+        "void launch() { each(ARCH, [] __device__(int) {}); }",
+    ):
+        with pytest.raises(Refusal, match=r"__CUDA_ARCH__ gives .* two meanings at <source>:1"):
+            merge(text)
+
+
+def test_a_kernel_for_the_cpu_is_told_from_a_refusal_of_the_cpu():
+    for text, expected in {
+        "if (x.is_cuda()) rope_cuda(x); else rope(x);": True,
+        "if (x.device().is_cuda()) {\n#ifdef WITH_CUDA\nreturn a(x);\n#endif\n} return b(x);": True,
+        "if (!x.is_cuda()) return b(x);": True,
+        "TORCH_LIBRARY_IMPL(mine, CPU, m) {}": True,
+        "Tensor nms_cpu(Tensor x) { return x; }": True,
+        'Tensor nms_cpu(Tensor x) { AT_ERROR("no"); }': False,
+        '{ if (x.is_cuda()) return a(x); AT_ERROR("no"); }': False,
+        'if (x.is_cuda()) { a(x); } else { AT_ASSERT(false, "no"); }': False,
+        "if (!x.is_cuda()) x = x.cuda(); TORCH_CHECK(x.is_cuda()); // a_cpu() { b(); }": False,
+    }.items():
+        assert cpu_kernels.are_in(text.encode()) == expected, text
 
 
 def unit(name, text, header=""):

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from offroad.jit import cache, toolchain
-from offroad.jit.cuda import features, headers
+from offroad.jit.cuda import features, headers, readings
 from offroad.jit.cuda.extension import Extension, Unit
 from offroad.jit.cuda.features import Refusal
 from offroad.jit.cuda.joining import joined
@@ -28,13 +28,14 @@ _COMMON = ("-fPIC", "-w", "-pipe", "-fvisibility=hidden", "-fno-strict-aliasing"
 # runtime/ answers the sanitizers' calls, and their own libraries are not linked.
 _FLAGS = (
     *(*_COMMON, "-std=gnu++20", "-O1", "-fwrapv", "-fno-thread-jumps", "-fpermissive"),
-    *("-fsanitize=thread,shift-exponent,float-cast-overflow", "--param=tsan-instrument-func-entry-exit=0"),
+    "-fsanitize=thread,shift-exponent,float-cast-overflow,object-size,bounds",
+    "--param=tsan-instrument-func-entry-exit=0",
 )
 # Each check reads a thread-local. Arm does so this way by default.
 _FAST_TLS = ("-mtls-dialect=gnu2",) * (platform.machine() == "x86_64")
 _DECIDING = (
     *("include/*/*", "runtime/*", "build.py", "device.py", "features.py"),
-    *("headers.py", "joining.py", "rewrite.py", "tokens.py"),
+    *("headers.py", "joining.py", "readings.py", "rewrite.py", "tokens.py"),
 )
 _IN_SHARED_HEADER = ("torch", "prelude", "core", "vectors", "maths", "half", "threads", "api", "launch")
 _MAY_COME_OF_JOINING = re.compile(
@@ -123,6 +124,10 @@ class _Build:
     ) -> None:
         self.extension, self.folder = extension, folder
         self.needs_torch = {unit: needs for unit, (_, needs) in reaches.items()}
+        self.asks_for_the_gpu = {
+            unit: unit.is_cuda and any(b"__CUDA_ARCH__" in text for text in files.values())
+            for unit, (files, _) in reaches.items()
+        }
         texts = (text for files, _ in reaches.values() for text in files.values())
         self.needs_whole_torch = any(map(_BEYOND_THE_SHARED_HEADER.search, texts))
         self.read: set[Path] = set()
@@ -213,6 +218,13 @@ class _Build:
         return output
 
     def preprocess(self, unit: Unit, whole_torch: bool = False) -> str:
+        if not self.asks_for_the_gpu[unit]:
+            return self.reading(unit, whole_torch)
+        for_device = self.reading(unit, whole_torch, "#undef __host__")
+        for_host = self.reading(unit, whole_torch, "#undef __host__", "#undef __CUDA_ARCH__")
+        return readings.merged(for_device, for_host, str(headers.INCLUDE))
+
+    def reading(self, unit: Unit, whole_torch: bool, *directives: str) -> str:
         whole_torch |= self.needs_whole_torch and self.needs_torch[unit]
         lines = [
             '#include "shared.h"' if self.needs_torch[unit] else "#include <offroad/prelude.h>",
@@ -221,6 +233,7 @@ class _Build:
             "#include <offroad/source.h>",
             f"#define TORCH_EXTENSION_NAME {self.extension.name}",
             "#define TORCH_API_INCLUDE_EXTENSION_H",
+            *directives,
             *unit.directives,
             *['extern "C" {'] * (unit.path.suffix == ".c"),
             f'#include "{unit.path}"',

@@ -96,6 +96,8 @@ class _Rewriter:
                 s.replace(i, f"offroad::{s[i]}()")
             elif s[i] in _CHECKED and s[i + 1] == "(" and i > body:
                 s.replace(i, _CHECKED[s[i]])
+            elif s[i] in ("copy", "copy_n") and s.reads(i - 2, "std", "::"):  # these call memmove
+                s.replace(i, f"offroad_{s[i]}")
         parameters, used = set(s.words[start:body]), set(s.words[body:end])
         self.in_scope = [name for name in self.everywhere if name in used - parameters]
         self.body(body, "".join(self.everywhere[name] for name in self.in_scope))

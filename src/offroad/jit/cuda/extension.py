@@ -62,7 +62,7 @@ def describe(
         raise Refusal(f"it links device code across files ({flag}), which offroad does not do")
     nvcc = [*(f"-D__CUDA_NO_{each}__" for each in _TORCHS_OWN), *nvcc]
     paths = dict.fromkeys(Path(source).resolve() for source in sources)
-    units = (_unit(path, nvcc if path.suffix in (".cu", ".cuh") else cxx) for path in paths)
+    units = (unit(path, nvcc if path.suffix in (".cu", ".cuh") else cxx) for path in paths)
     return Extension(name, tuple(units), tuple(flag for flag in link if not _CUDA_LIBRARY.fullmatch(flag)))
 
 
@@ -73,7 +73,7 @@ def _pairs(flags: list[str]) -> Iterator[tuple[str, str]]:
             yield _LONG.get(match[1], match[1]), match[2] or next(words, "")
 
 
-def _unit(path: Path, flags: list[str]) -> Unit:
+def unit(path: Path, flags: list[str]) -> Unit:
     directives, folders = [], []
     for flag, value in _pairs(flags):
         name, equals, definition = value.partition("=")

@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 import warnings
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -17,8 +18,8 @@ from typing import Any
 
 import torch
 
-from offroad.base import ledger
-from offroad.jit.cuda import choices
+from offroad.base import ledger, options
+from offroad.jit.cuda import choices, cpu_kernels
 from offroad.redirect import callers, target
 from offroad.redirect.swaps import Function, Swaps
 
@@ -111,7 +112,8 @@ def _joining(original: Function) -> Function:
 
 def _answering_architectures(original: Function) -> Function:
     def flags(*args: Any, **kwargs: Any) -> Any:
-        if callers.program_is_calling() and is_ours_to_build(sys._getframe(1)):
+        is_told = cpu_kernels.nvcc_can_build()
+        if not is_told and callers.program_is_calling() and is_ours_to_build(sys._getframe(1)):
             return ["-gencode=arch=compute_80,code=sm_80"]
         return original(*args, **kwargs)
 
@@ -128,6 +130,11 @@ def _compiling(original: Function) -> Function:
         if not needs_cuda or given["is_standalone"] or not target.enabled or target.kind() != "cpu":
             return original(*args, **kwargs)
         if is_ours_to_build(callers.outside_torch()):
+            if _runs_without_offroad(given, sources):
+                with suppress(OSError, RuntimeError, ImportError):  # then it does not, after all
+                    built = original(*args, **kwargs)
+                    _warn_once_cuda_is_asked_for(given["name"])
+                    return built
             target.claim(_FAILURES)
             return _load(given, sources)
         try:
@@ -138,6 +145,26 @@ def _compiling(original: Function) -> Function:
             raise
 
     return compile_
+
+
+def _runs_without_offroad(given: dict[str, Any], sources: list[str]) -> bool:
+    folders = [f"-I{os.fspath(folder).strip()}" for folder in given["extra_include_paths"] or ()]
+    return (
+        not (target.claimed and options.device == "auto")
+        and cpu_kernels.nvcc_can_build(given["extra_cuda_cflags"] or ())
+        and cpu_kernels.are_in_sources(sources, folders)
+    )
+
+
+def _warn_once_cuda_is_asked_for(name: str) -> None:
+    def warn() -> None:
+        message = (
+            f"offroad: nvcc built the extension {name}, since it has kernels for the CPU. Its CUDA kernels do not run "
+            "here, and a function that has only those gives no valid result"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    warn() if target.claimed else target.on_claim.append(warn)
 
 
 def _why_left(sources: list[str]) -> str:

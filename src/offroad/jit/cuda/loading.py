@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import ExtensionFileLoader
@@ -26,7 +27,7 @@ def _before() -> int:
     return 0 if capture.recorder() else 1 if process.forked else torch.get_num_threads()
 
 
-def _after(label: bytes, seconds: float, was_in_lockstep: int) -> int:
+def _after(label: bytes, seconds: float, was_in_lockstep: int, warning: bytes = b"") -> int:
     kernel = label.decode(errors="replace")
     launches, in_lockstep, total = totals.get(kernel, (0, 0, 0.0))
     launches, in_lockstep, total = totals[kernel] = (
@@ -40,11 +41,16 @@ def _after(label: bytes, seconds: float, was_in_lockstep: int) -> int:
     if in_lockstep:
         reason += f"; {in_lockstep} ran in lockstep, since its threads share memory without a barrier"
     report.event(f"redirect.extensions.{kernel}", "applied", reason, report.SLOW)
+    if warning:
+        message = f"offroad: the CUDA kernel {kernel} {warning.decode(errors='replace')}"
+        warnings.warn(
+            f"{message}. Any result that depends on that is undefined", RuntimeWarning, stacklevel=1
+        )
     return launches
 
 
 @contextmanager
-def _on_disk(library: bytes) -> Iterator[str]:
+def on_disk(library: bytes) -> Iterator[str]:
     key = hashlib.sha256(library).hexdigest()[:40]
     path = cache.find(key) or cache.keep(key, library)
     with tempfile.TemporaryDirectory(prefix="offroad-") as folder:
@@ -64,7 +70,7 @@ def _on_disk(library: bytes) -> Iterator[str]:
 
 
 def as_module(name: str, library: bytes) -> ModuleType:
-    with _on_disk(library) as path:
+    with on_disk(library) as path:
         loader = ExtensionFileLoader(name, path)
         spec = spec_from_loader(name, loader)
         assert spec is not None
@@ -77,7 +83,7 @@ def as_module(name: str, library: bytes) -> ModuleType:
 
 
 def as_operators(library: bytes) -> str:
-    with _on_disk(library) as path:
+    with on_disk(library) as path:
         torch.ops.load_library(path)
         return path
 

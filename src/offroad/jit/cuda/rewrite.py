@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 from offroad.jit.cuda import device, features
 from offroad.jit.cuda.tokens import Source
@@ -11,6 +12,7 @@ _GIVING_ADDRESSES = {
     *("packed_accessor", "packed_accessor32", "packed_accessor64", "generic_packed_accessor"),
 }
 _ENUMS = ("DeviceType", "DispatchKey", "Backend")
+_NAMES_A_DEVICE = re.compile("cuda|dev|opt", re.IGNORECASE)
 
 
 def rewrite(source: Source, adds_typename: bool = False) -> str:
@@ -32,6 +34,8 @@ def rewrite(source: Source, adds_typename: bool = False) -> str:
             _address(s, i)
         elif is_member and s.is_own(i) and _goes_to_the_host(s, i):
             s.insert(s.partner[i + 1], ").clone(")
+        elif word == "from_blob" and s.is_own(i):
+            _blob(s, i)
         elif word == "checkAllSameGPU" and s.is_own(i):
             s.replace(i, "checkAllDefined")
         elif word == "__assert_fail":
@@ -54,6 +58,22 @@ def _makes_a_temporary(s: Source, colons: int) -> bool:
 def _goes_to_the_host(s: Source, i: int) -> bool:
     """As `x.cpu()` and `x.to(torch::kCPU)` do, which copy on a GPU."""
     return s.reads(i, "cpu", "(", ")") or (s.reads(i, "to", "(") and s.reads(i + 3, "::", "kCPU", ")"))
+
+
+def _blob(s: Source, call: int) -> None:
+    """A move to the device copies the host's memory, which may then change or be freed."""
+    ends = [s.after(call + 1)]
+    start = s.start_of_operand(call)
+    if s[start - 1] == "=" and s[ends[0]] == ";":
+        last = max(s.walk(ends[0]))
+        ends = [i + 1 for i in range(ends[0], last) if s[i] == s[start - 2] and s[i - 1] not in (".", "->")]
+    for end in ends:
+        is_move = s.reads(end, ".", "cuda", "(") or (
+            s.reads(end, ".", "to", "(")
+            and _NAMES_A_DEVICE.search(s.spelling(range(end + 2, s.after(end + 2))))
+        )
+        if is_move:
+            s.insert(end, ".clone()")
 
 
 def _name_declared(s: Source, mark: int) -> str | None:
@@ -105,6 +125,10 @@ def _device(s: Source, i: int, is_member: bool) -> None:
     word = s[i]
     if word == "kCUDA" or (word.endswith("CUDA") and s[i - 1] == "::" and s[i - 2] in _ENUMS):
         s.replace(i, word.replace("CUDA", "CPU"))
+    elif re.fullmatch(r'"cuda(:\d+)?"', word) and {s[i - 2], s[i - 3]} & {"Device", "device", "to"}:
+        s.replace(i, '"cpu"')
+    elif s.reads(i - 2, "torch", "::", "cuda", "::"):
+        s.replace(i - 2, "at")
     elif word == "cuda" and is_member and s.reads(i + 1, "(", ")"):
         s.replace(i, "cpu")
     elif word == "is_cuda" and is_member and s.reads(i + 1, "(", ")"):

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from offroad.jit.cuda import choices
+from offroad.jit.cuda import choices, cpu_kernels
 from offroad.redirect import callers, target
 from offroad.redirect.swaps import Function, Swaps
 
@@ -35,11 +35,19 @@ def patch(swaps: Swaps, module: ModuleType) -> None:
 def _marking(original: Function) -> Function:
     def CUDAExtension(*args: Any, **kwargs: Any) -> Any:
         extension, frame = original(*args, **kwargs), callers.outside_torch()
-        if target.kind() == "cpu":
+        if target.kind() == "cpu" and not _runs_without_offroad(extension):
             setattr(extension, _MARK, frame is not None and choices.is_optional(frame))
         return extension
 
     return CUDAExtension
+
+
+def _runs_without_offroad(given: Any) -> bool:
+    extra = given.extra_compile_args
+    flags = extra.get("nvcc", ()) if isinstance(extra, dict) else extra
+    return cpu_kernels.nvcc_can_build(flags) and cpu_kernels.are_in_sources(
+        filter(os.path.isfile, given.sources), [f"-I{folder}" for folder in given.include_dirs]
+    )
 
 
 def _naming(original: Function) -> Function:

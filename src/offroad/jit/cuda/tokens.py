@@ -13,7 +13,10 @@ _WORD = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
-_KEYWORDS = {"return", "else", "do", "if", "while", "for", "switch", "case", "throw", "constexpr", "sizeof"}
+_KEYWORDS = {
+    *("return", "else", "do", "if", "while", "for", "switch", "case", "throw", "constexpr", "sizeof"),
+    *("and", "or", "not", "xor"),
+}
 _NOT_IN_ANGLES = (";", "{", "}", "?", "=", "")
 
 
@@ -144,6 +147,10 @@ class Source:
 
     def spelling(self, words: range) -> str:
         return "".join(self[i] + " " * self[i + 1].isidentifier() * self[i].isidentifier() for i in words)
+
+    def between(self, start: int, end: int) -> str:
+        """These words as they were, with the gaps among them."""
+        return "".join(self._gaps[i] * (i > start) + self[i] for i in range(start, end))
 
     def insert(self, i: int, text: str) -> None:
         """Before this word, and after what has been inserted there already."""

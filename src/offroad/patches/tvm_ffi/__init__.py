@@ -62,7 +62,7 @@ def _build(given: dict[str, Any]) -> str:
         if given.get("embed_cubin"):
             raise Refusal("it embeds code that is compiled for a GPU")
         library = build.library(extension.describe(given["name"], sources, common + cxx, common + nvcc, link))
-        with loading._on_disk(library) as path:
+        with loading.on_disk(library) as path:
             _modules[path] = Module(tvm_ffi.load_module(path), path)
     except Refusal as why:
         raise NotImplementedError(loading.refusal(given["name"], why)) from None

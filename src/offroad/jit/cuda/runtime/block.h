@@ -27,7 +27,8 @@ struct Attempt {
   std::atomic<Outcome> outcome{Outcome::done};
   bool used_atomics = false, lost_an_update = false, blocks_update_one_item = false;
   std::mutex mutex;
-  std::string fault, printed;
+  std::string fault, printed, warning;
+  std::atomic<bool> has_warned{false};
 
   bool is_lockstep() const { return order >= Order::lockstep; }
 };

@@ -15,7 +15,7 @@ namespace {
 // What Python supplies.
 struct Host {
   void* before;  // a Python function that gives the number of threads, or 0 if a CUDA graph is being captured
-  void* after;   // one that takes the kernel's name, its seconds, and whether it ran in lockstep
+  void* after;   // one that takes the kernel's name, its seconds, whether it ran in lockstep, and a warning
   void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);  // torch's own GOMP_parallel
 } host;
 
@@ -70,6 +70,7 @@ class Runner {
     if (!last_->printed.empty()) fflush(stdout);
     return outcome != Outcome::done;
   }
+  const std::string& warning() const { return last_->warning; }
 
  private:
   Outcome attempt(Order order, int threads) {
@@ -118,9 +119,19 @@ struct SourcePlace {
   uint32_t line;
 };
 
-void differs_on_a_gpu(const char* what, const void* data) {
+constexpr char kDiffers[] = ", where a CPU's result is not a GPU's";
+
+std::string at_place(const void* data, const char* what) {
   auto* place = static_cast<const SourcePlace*>(data);
-  if (current) current->stop(Outcome::fault, std::string(what) + " at " + (place->file ? place->file : "?") + ":" + std::to_string(place->line) + ", where a CPU's result is not a GPU's");
+  return std::string(what) + " at " + (place->file ? place->file : "?") + ":" + std::to_string(place->line);
+}
+
+void fault_at(const void* data, const char* what, const char* more = "") {
+  if (current) current->stop(Outcome::fault, at_place(data, what) + more);
+}
+
+void warn_at(const void* data, const char* what) {
+  if (current && !current->attempt->has_warned && !current->attempt->has_warned.exchange(true)) current->attempt->warning = at_place(data, what);
 }
 
 }  // namespace
@@ -133,13 +144,16 @@ bool run(const Launch& launch) {
     throw std::runtime_error(std::string("offroad: the CUDA kernel ") + launch.name + " was not launched: " + why);
   auto start = std::chrono::steady_clock::now();
   bool was_in_lockstep;
+  std::string warning;
   {
     std::lock_guard<std::mutex> lock(one_launch);
     [[maybe_unused]] static bool once = catch_signals();
     ++launches;
-    was_in_lockstep = Runner(launch).run(host.parallel && volume(launch.grid) > 1 ? threads : 1);
+    Runner runner(launch);
+    was_in_lockstep = runner.run(host.parallel && volume(launch.grid) > 1 ? threads : 1);
+    warning = runner.warning();
   }
-  if (host.after) call_python(host.after, "ydi", launch.name, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), int(was_in_lockstep));
+  if (host.after) call_python(host.after, "ydiy", launch.name, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), int(was_in_lockstep), warning.c_str());
   return true;
 }
 
@@ -167,6 +181,7 @@ unsigned coordinate(int which) noexcept {
   return vectors[which / 4][which % 4];
 }
 unsigned thread_rank() noexcept { return current->thread->rank; }
+bool on_device() noexcept { return current; }
 bool in_lockstep() noexcept { return current && current->is_lockstep; }
 void* dynamic_shared() noexcept { return current ? current->shared->data + Shared::kGap : nullptr; }
 void* static_shared(const void* key, size_t bytes) noexcept {
@@ -247,8 +262,21 @@ void offroad_assert_fail(const char* test, const char* file, unsigned line, cons
 }
 
 extern "C" {
-void __ubsan_handle_shift_out_of_bounds(void* data, void*, void*) { offroad::differs_on_a_gpu("it shifts by a whole word or more", data); }
-void __ubsan_handle_float_cast_overflow(void* data, void*) { offroad::differs_on_a_gpu("it converts a number to an integer type that cannot hold it", data); }
+void __ubsan_handle_shift_out_of_bounds(void* data, void*, void*) { offroad::fault_at(data, "it shifts by a whole word or more", offroad::kDiffers); }
+void __ubsan_handle_float_cast_overflow(void* data, void*) { offroad::fault_at(data, "it converts a number to an integer type that cannot hold it", offroad::kDiffers); }
+// An access past a whole object. Real kernels, such as BigVGAN's, read there and discard the value.
+void __ubsan_handle_type_mismatch_v1(void* data, void*) {
+  struct Mismatch { const char* file; uint32_t line, column; const void* type; uint8_t alignment, is_store; };
+  if (static_cast<Mismatch*>(data)->is_store == 1) offroad::fault_at(data, "it writes past a local array or a variable");
+  offroad::warn_at(data, "reads past a local array or a variable");
+}
+// An index outside one axis. Only a negative one is noted, since kernels reach a whole matrix through its first row.
+void __ubsan_handle_out_of_bounds(void* data, uintptr_t index) {
+  struct Type { uint16_t kind, bits; char name[1]; };
+  struct Bounds { const char* file; uint32_t line, column; const Type *array, *index; };
+  unsigned width = 1u << (static_cast<Bounds*>(data)->index->bits >> 1);
+  if (width >= 32 && width <= 64 && index >> (width - 1) & 1) offroad::warn_at(data, "gives an array a negative index");
+}
 
 [[gnu::visibility("default")]] void offroad_connect(void* before, void* after, decltype(offroad::host.parallel) parallel) {
   offroad::host = {before, after, parallel};

@@ -48,6 +48,7 @@ Indirect& indirect(const void* kernel);
 // These never change within one GPU thread, which is all that the compiler ever sees.
 [[gnu::const]] unsigned coordinate(int which) noexcept;
 [[gnu::const]] unsigned thread_rank() noexcept;
+[[gnu::const]] bool on_device() noexcept;
 [[gnu::const]] bool in_lockstep() noexcept;
 [[gnu::const]] void* static_shared(const void* key, size_t bytes) noexcept;
 [[gnu::const]] void* dynamic_shared() noexcept;

@@ -49,6 +49,18 @@ struct thread_block_tile {
   static unsigned ballot(int vote) { return __ballot_sync(mask(), vote) >> (offroad::lane() - thread_rank()); }
 };
 
+// A block or a tile, for functions that take either.
+struct thread_group {
+  unsigned mask, count;  // a block has no mask
+  thread_group(thread_block block) : mask(0), count(block.size()) {}
+  template <unsigned Size, class Parent>
+  thread_group(thread_block_tile<Size, Parent> tile) : mask(tile.mask()), count(Size) {}
+  void sync() const { mask ? __syncwarp(mask) : __syncthreads(); }
+  unsigned thread_rank() const { return offroad::thread_rank() % count; }
+  unsigned size() const { return count; }
+  unsigned num_threads() const { return count; }
+};
+
 template <unsigned Size, class Parent>
 thread_block_tile<Size, Parent> tiled_partition(const Parent& parent) { return {parent.thread_rank(), parent.size()}; }
 template <class Group> void sync(const Group& group) { group.sync(); }

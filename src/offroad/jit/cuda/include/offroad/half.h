@@ -93,7 +93,7 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
   inline T __short2##name##_rn(short x) { return x; }                                                   \
   inline T __ushort2##name##_rn(unsigned short x) { return x; }                                         \
   inline T __ll2##name##_rn(long long x) { return x; }                                                  \
-  OFFROAD_ROUNDINGS(__##name##2int, T, int)                                                             \
+  OFFROAD_ROUNDINGS(__##name##2int, T, int) OFFROAD_ROUNDINGS(__##name##2uint, T, unsigned)             \
   inline unsigned short __##name##_as_ushort(T x) { return x.bits; }                                    \
   inline short __##name##_as_short(T x) { return x.bits; }                                              \
   inline T __ushort_as_##name(unsigned short x) { return T##_raw{x}; }                                  \
@@ -122,6 +122,7 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
   inline T __hmin(T a, T b) { return min(float(a), float(b)); }                                         \
   inline T __hfma(T a, T b, T c) { return double(a) * double(b) + double(c); }                          \
   inline T2 __hneg2(T2 a) { return {__hneg(a.x), __hneg(a.y)}; }                                        \
+  inline T __hfma_relu(T a, T b, T c) { return __hfma(a, b, c) < 0.f ? T(0) : __hfma(a, b, c); }        \
   inline T2 __habs2(T2 a) { return {__habs(a.x), __habs(a.y)}; }                                        \
   inline T2 __hmax2(T2 a, T2 b) { return {__hmax(a.x, b.x), __hmax(a.y, b.y)}; }                        \
   inline T2 __hmin2(T2 a, T2 b) { return {__hmin(a.x, b.x), __hmin(a.y, b.y)}; }                        \
@@ -149,3 +150,7 @@ using nv_half = __half;
 using nv_half2 = __half2;
 using nv_bfloat16 = __nv_bfloat16;
 using nv_bfloat162 = __nv_bfloat162;
+#define CUDART_ZERO_FP16 __half(0)
+#define CUDART_ONE_FP16 __half(1)
+#define CUDART_ZERO_BF16 __nv_bfloat16(0)
+#define CUDART_ONE_BF16 __nv_bfloat16(1)

@@ -11,6 +11,17 @@ inline To saturated(double value) {
   using Limits = std::numeric_limits<To>;
   return value != value ? 0 : value <= double(Limits::min()) ? Limits::min() : value >= double(Limits::max()) ? Limits::max() : To(value);
 }
+
+// By halving. Near 1, erfc keeps the digits that erf loses.
+inline double inverse_of_erf(double y) {
+  double size = fabs(y), low = 0, high = size < 0.5 ? size : 6;
+  if (!(size < 1)) return size == 1 ? copysign(INFINITY, y) : NAN;
+  for (int step = 0; step < 56; ++step) {
+    double middle = (low + high) / 2;
+    ((size < 0.5 ? erf(middle) < size : erfc(middle) > 1 - size) ? low : high) = middle;
+  }
+  return copysign(high, y);
+}
 }  // namespace offroad
 
 #define OFFROAD_EXTREMES(Result, A, B)                                                       \
@@ -31,6 +42,8 @@ OFFROAD_REAL_EXTREMES(float, float, float)
 OFFROAD_REAL_EXTREMES(double, double, double)
 OFFROAD_REAL_EXTREMES(double, float, double)
 OFFROAD_REAL_EXTREMES(double, double, float)
+constexpr long long llmin(long long a, long long b) { return min(a, b); }
+constexpr long long llmax(long long a, long long b) { return max(a, b); }
 constexpr unsigned umin(unsigned a, unsigned b) { return min(a, b); }
 constexpr unsigned umax(unsigned a, unsigned b) { return max(a, b); }
 
@@ -43,6 +56,7 @@ OFFROAD_REAL(rsqrt, 1 / sqrt(x))
 OFFROAD_REAL(rcbrt, 1 / cbrt(x))
 OFFROAD_REAL(sinpi, sin(M_PI * remainder(double(x), 2.)))
 OFFROAD_REAL(cospi, cos(M_PI * remainder(double(x), 2.)))
+OFFROAD_REAL(erfinv, offroad::inverse_of_erf(x))
 OFFROAD_REAL(normcdf, erfc(-double(x) * M_SQRT1_2) / 2)
 
 // The C library declares these names, and does not export them.
@@ -67,9 +81,16 @@ template <class T> inline auto offroad_frexp(T x, int* exponent) {
   return *exponent = found, fraction;
 }
 namespace std {
+template <class From, class To> constexpr To offroad_copy(From from, From end, To to) {
+  while (from != end) *to++ = *from++;
+  return to;
+}
+template <class From, class To> constexpr To offroad_copy_n(From from, size_t count, To to) { return offroad_copy(from, from + count, to); }
 using ::offroad_frexp, ::offroad_memcpy, ::offroad_memset, ::offroad_modf, ::offroad_printf;
 }
 
+template <class X, class T> inline void sincospi(X x, T* sine, T* cosine) { *sine = sinpi(T(x)), *cosine = cospi(T(x)); }
+template <class X> inline void sincospif(X x, float* sine, float* cosine) { sincospi(x, sine, cosine); }
 inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float fdividef(float a, float b) { return a / b; }
@@ -146,6 +167,9 @@ inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
 
 #define CUDART_INF_F INFINITY
 #define CUDART_NAN_F NAN
+#define CUDART_MAX_NORMAL_F FLT_MAX
+#define CUDART_L2E_F 1.442695041f
+#define CUDART_LN2_F 0.693147181f
 #define CUDART_PI_F 3.141592654f
 #define CUDART_INF ((double)INFINITY)
 #define CUDART_PI M_PI

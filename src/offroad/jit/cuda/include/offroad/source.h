@@ -12,6 +12,6 @@
 #undef C10_DEVICE
 #undef C10_HOST_DEVICE
 #define C10_DEVICE __device__
-#define C10_HOST_DEVICE __device__
+#define C10_HOST_DEVICE __host__ __device__
 #endif
 #endif

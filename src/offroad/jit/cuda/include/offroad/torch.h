@@ -111,6 +111,7 @@ inline cudaDeviceProp* getCurrentDeviceProperties() {
 }
 inline cudaDeviceProp* getDeviceProperties(DeviceIndex) { return getCurrentDeviceProperties(); }
 inline bool is_available() { return true; }
+inline void synchronize(int64_t = -1) {}
 inline int warp_size() { return 32; }
 template <class T>
 constexpr T ATenCeilDiv(T a, T b) { return (a + b - 1) / b; }
