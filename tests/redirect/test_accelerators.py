@@ -25,8 +25,22 @@ def test_float64_becomes_float32_with_one_warning():
             torch.as_tensor(wide, device="cuda"), torch.as_tensor(x, dtype=torch.float64),
             torch.zeros_like(wide, device="cuda") + x, torch.zeros_like(x, dtype=torch.float64) + x,
             x.new_zeros(4, dtype=torch.float64) + x, wide.new_zeros(4, device="cuda") + x,
+            torch.tensor([0, *array[1:]], device="cuda"), x[None].sum(0, dtype=torch.float64),
+            torch.cumsum(x[None], 0, dtype=float)[0], x[None].norm(dim=0, dtype=torch.float64),
+            torch.softmax(x[None], 0, torch.float64)[0] * x,
         ):
             assert (made.device.type, made.dtype, made.tolist()) == ("npu", torch.float32, [0, 1, 2, 3])
+        for widened in (
+            x.double(), x.to(float), x.to("cuda", torch.float64, False, False), x.type(torch.float64),
+            x.type(torch.cuda.DoubleTensor), torch.as_tensor(x, dtype=torch.float64),
+        ):
+            assert widened.add_(1)[0] == 1 and x[0] == 0  # on CUDA each is a copy
+        torch.set_default_dtype(torch.float64)
+        made = torch.randn(2, device="cuda"), torch.tensor([0.5], device=0), torch.arange(2, device="cuda"), torch.ones(2)
+        assert [each.dtype for each in made] == [torch.float32, torch.float32, torch.int64, torch.float64]
+        torch.set_default_dtype(torch.float32)
+        traced = torch.compile(lambda y: torch.sum(y.softmax(0)) + torch.linalg.norm(y), backend="eager", fullgraph=True)
+        assert traced(torch.ones(4)) == 3 and wide.sum(dtype=torch.float64).dtype == torch.float64
         with torch.device("cuda"):
             assert torch.ones(2, dtype=torch.float64).dtype == torch.float32
         for layer in (torch.nn.Linear(2, 2).double().cuda(), torch.nn.Linear(2, 2).to("cuda", torch.float64).double()):
@@ -41,8 +55,28 @@ def test_float64_becomes_float32_with_one_warning():
     assert line.startswith("<string>:11: RuntimeWarning") and "--device cpu" in line
 
 
+def test_a_checkpoints_float64_is_converted_and_not_reinterpreted():
+    """The emulated npu has no storages, so the CPU plays the device."""
+    source = """
+        import io, pytest, torch
+        from offroad.base import devices
+
+        wide, files = torch.arange(1.0, 5.0).double(), [io.BytesIO(), io.BytesIO()]
+        for file, is_zip in zip(files, (True, False)):
+            torch.save([wide, wide[1::2], wide.long()], file, _use_new_zipfile_serialization=is_zip)
+            file.seek(0)
+        devices.row("cpu").has_wide_types = False
+        whole, part, integers = torch.load(files[0], map_location="cuda")
+        assert whole.dtype == torch.float32 and whole.tolist() == integers.tolist() == [1, 2, 3, 4]
+        assert whole.neg_() is whole and part.tolist() == [-2, -4]
+        with pytest.raises(RuntimeError, match="old format"):
+            torch.load(files[1], map_location="cuda")
+    """
+    hosted(source)
+
+
 FAILURES = """
-import os, sys, threading, torch
+import logging, os, sys, threading, torch
 from support import npu
 
 npu.start()
@@ -69,11 +103,36 @@ def exiting_gate():
 def passing_gate():
     assert host.is_cuda or host.is_cpu
 
+def logged():
+    try:
+        mixed()
+    except RuntimeError as error:
+        logging.getLogger("quiet").addHandler(logging.FileHandler(os.devnull))
+        logging.getLogger("quiet").exception("failed")
+        print(error, file=sys.stderr)
+
+def caught_and_exits():
+    try:
+        mixed()
+    except RuntimeError:
+        sys.exit(1)
+
+def own_hook():
+    sys.excepthook = lambda *_: None
+    mixed()
+
 def unrelated():
-    passing_gate()
+    assert host.is_cuda or host.is_cpu
     raise KeyError
 
-for case in (mixed, in_a_thread, in_an_op, gate, exiting_gate, unrelated, passing_gate):
+def unrelated_exit():
+    passing_gate()
+    sys.exit(1)
+
+for case in (
+    mixed, in_a_thread, in_an_op, gate, exiting_gate, logged, caught_and_exits, own_hook, unrelated, unrelated_exit,
+    passing_gate,
+):
     print("case", case.__name__, file=sys.stderr, flush=True)
     if not os.fork():
         case()
@@ -85,9 +144,21 @@ for case in (mixed, in_a_thread, in_an_op, gate, exiting_gate, unrelated, passin
 def test_a_failure_over_tensors_on_two_devices_names_the_remedy(tmp_path):
     stderr = run(OFFROAD, "run", write(tmp_path, {"main.py": FAILURES}) / "main.py", env=TESTS).stderr
     said = {part.split()[0]: part.count("--device cpu") for part in f"\n{stderr}".split("\ncase ")[1:]}
-    advised = dict.fromkeys(("mixed", "in_a_thread", "in_an_op", "gate", "exiting_gate"), 1)
-    assert said == advised | {"unrelated": 0, "passing_gate": 0}, stderr
+    unadvised = dict.fromkeys(("unrelated", "unrelated_exit", "passing_gate"), 0)
+    assert len(said) == 11 and said == dict.fromkeys(said, 1) | unadvised, stderr
+    assert "AssertionError: offroad: the program's check" in stderr
     assert "main.py:20 was shown the CPU" in stderr
+
+
+def test_an_installed_package_that_asks_is_blamed_only_for_its_own_failure(tmp_path):
+    library = "import torch\nHAS_GPU = torch.cuda.is_available()\ndef share(): return 1 / HAS_GPU"
+    main = "import os, asking\nif os.fork(): os.wait(); 1 / 0\nasking.share()"
+    write(tmp_path, {"site-packages/asking.py": library, "main.py": main})
+    env = {"PYTHONPATH": tmp_path / "site-packages"}
+    _, own, unrelated = run(OFFROAD, "run", tmp_path / "main.py", env=env, check=False).stderr.split(
+        "Traceback"
+    )
+    assert "--device cpu" in own and "--device cpu" not in unrelated
 
 
 def test_a_gpu_that_torch_cannot_use_counts_as_none():
@@ -113,6 +184,7 @@ def test_a_gpu_that_torch_cannot_use_counts_as_none():
         (13010, [(8, 9)], "sm_75 sm_86 sm_90a", None),
         (13000, [(6, 1), (9, 0)], "sm_90a", None),
         (None, [], "sm_90", None),
+        (None, [(9, 0)], "sm_90", "the driver's CUDA library"),
     ],
 )
 def test_only_what_is_certain_rules_a_gpu_out(driver, capabilities, targets, why, monkeypatch):

@@ -63,7 +63,9 @@ def fault() -> str | None:
         return f"{ours} was built without CUDA" if is_listed else None
     if not torch.cuda.device_count():
         return None
-    if (driver := identity.cuda_version()) and driver // 1000 < int(torch.version.cuda.partition(".")[0]):
+    if (driver := identity.cuda_version()) is None and cards():
+        return "the driver's CUDA library cannot be loaded"  # as in a container that was given only NVML
+    if driver and driver // 1000 < int(torch.version.cuda.partition(".")[0]):
         supported = f"{driver // 1000}.{driver % 1000 // 10}"
         return f"{ours} needs a driver for CUDA {torch.version.cuda}, and this one is for {supported}"
     targets = torch._C._cuda_getArchFlags()

@@ -1,10 +1,9 @@
-"""One line of advice for a program that failed for want of a GPU, or with its tensors on two devices."""
+"""One line of advice for a program that failed for want of a GPU."""
 
 import ast
 import atexit
 import re
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,20 +12,19 @@ from typing import Any
 
 from offroad.base import ledger, options, report
 from offroad.catalog import libraries
-from offroad.redirect import callers, syntax
+from offroad.redirect import callers, syntax, two_devices
 
 _STARTS_WORK = {"Process", "Popen", "Thread", "submit", "apply_async", "remote", "system"}
 _GPU = re.compile(r"\b(cuda|gpus?)\b", re.IGNORECASE)
-# How torch and its back ends say so without naming both.
-_TWO_DEVICES = re.compile(r"same device|Placeholder storage|Input type \(\S+(Tensor|Type)\) and weight")
 
 # The lines, as (file, number), at which the program was told: whether that leaves it without workers.
 _told: dict[tuple[str, int], bool] = {}
+# The package of each such line that an installer put there. Many ask only to set themselves up.
+_libraries: dict[tuple[str, int], str] = {}
 _has_failed = False
-
-# The accelerator that stands in for CUDA, if one does, and the last gate that was shown a CPU tensor in its place.
-_accelerator: str | None = None
-_closed_gate: tuple[str, int] | None = None
+# Of the last exit: the packages on its stack, and what to say if two devices were its cause.
+_exited_in: set[str] = set()
+_exit_advice: str | None = None
 
 
 def was_told(frame: FrameType) -> bool:
@@ -37,27 +35,12 @@ def note_refusal(frame: FrameType, leaves_no_workers: bool = False) -> None:
     if options.device != "auto":
         return
     _told[frame.f_code.co_filename, frame.f_lineno] = leaves_no_workers
-    _watch_exits()
+    if callers.is_installed(frame) and not leaves_no_workers:
+        _libraries[frame.f_code.co_filename, frame.f_lineno] = callers.package(frame)
+    watch_exits()
 
 
-def note_accelerator(kind: str) -> None:
-    """The program's requests for CUDA go there, while what it chose by `is_available()` stays on the CPU."""
-    global _accelerator
-    _accelerator = kind
-    if "redirect.threading.excepthook" not in ledger.entries:
-        restore = ledger.swap(threading, "excepthook", _advising(threading.excepthook))
-        reason = "a thread that fails with tensors on two devices gets advice"
-        ledger.record("redirect.threading.excepthook", "applied", reason, restore)
-
-
-def note_closed_gate(frame: FrameType, kind: str) -> None:
-    global _closed_gate
-    _closed_gate = frame.f_code.co_filename, frame.f_lineno
-    note_accelerator(kind)
-    _watch_exits()
-
-
-def _watch_exits() -> None:
+def watch_exits() -> None:
     if "redirect.sys.exit" not in ledger.entries and ledger.is_applied("redirect"):
         restore = ledger.swap(sys, "exit", _noting_failure(sys.exit))
         ledger.record(
@@ -69,10 +52,10 @@ def start() -> Callable[[], None]:
     """Returns what stops it."""
 
     def stop() -> None:
-        global _accelerator, _closed_gate
-        _accelerator = _closed_gate = None
+        two_devices.stop()
         atexit.unregister(_advise_at_exit)
         _told.clear()
+        _libraries.clear()
 
     atexit.register(_advise_at_exit)
     return stop
@@ -85,8 +68,11 @@ def withdraw(frame: FrameType) -> None:
 
 def note_status(status: object) -> object:
     """The program is about to exit with this."""
-    global _has_failed
+    global _has_failed, _exited_in, _exit_advice
     _has_failed = bool(status)
+    stack = list(traceback.walk_stack(sys._getframe()))
+    _exited_in = {callers.package(frame) for frame, _ in stack}
+    _exit_advice = two_devices.about_gates(stack) or two_devices.about_error(sys.exception())
     return status
 
 
@@ -97,49 +83,32 @@ def _noting_failure(original: Callable[..., Any]) -> Callable[..., Any]:
     return exit
 
 
-def _advising(original: Callable[[Any], object]) -> Callable[[Any], None]:
-    def excepthook(failure: Any) -> None:
-        original(failure)
-        if isinstance(failure.exc_value, Exception):
-            _advise_on_devices(failure.exc_value)
-
-    return excepthook
-
-
-def _advise_on_devices(error: Exception | None) -> None:
-    """For a program that has raised this error, or has exited as a failure."""
-    if _accelerator is None:
-        return
-    remedy = (
-        f"while its requests for CUDA go to {_accelerator}; `offroad run --device cpu` keeps all on the CPU"
-    )
-    frames = traceback.walk_tb(error.__traceback__ if error else None)
-    if _closed_gate and (error is None or any(_holds(frame, *_closed_gate) for frame, _ in frames)):
-        _say(
-            f"the program's check for CUDA at {_closed_gate[0]}:{_closed_gate[1]} was shown the CPU, {remedy}"
-        )
-    elif isinstance(error, RuntimeError | ValueError) and not isinstance(error, NotImplementedError):
-        names_both = all(re.search(rf"\b{kind}", str(error), re.IGNORECASE) for kind in ("cpu", _accelerator))
-        if names_both or _TWO_DEVICES.search(str(error)):
-            _say(f"the program has tensors on the CPU, {remedy}")
-
-
-def _holds(frame: FrameType, filename: str, line: int) -> bool:
-    return frame.f_code.co_filename == filename and any(line == each for *_, each in frame.f_code.co_lines())
-
-
 def _advise_at_exit() -> None:
     error = getattr(sys, "last_value", None)
-    if isinstance(error, Exception):
-        _advise_on_devices(error)
-    elif _has_failed:
-        _advise_on_devices(None)
+    if isinstance(error, Exception):  # a hook of the program's own may have shown it as it was
+        sentence = two_devices.about_error(error)
+        frames = traceback.walk_tb(error.__traceback__)
+        if not _GPU.search(" ".join(word for word in error.args if isinstance(word, str))):
+            _forget_libraries(but={callers.package(frame) for frame, _ in frames})
+    else:
+        sentence = _exit_advice if _has_failed else None
+        # An installed command exits with what its package has returned.
+        if sys.argv and sys.argv[0].endswith((".py", "-c")):
+            _forget_libraries(but=_exited_in)
+    if sentence:
+        _say(sentence)
     if isinstance(error, Exception) and not _told:
         _note_librarys_refusal(error)
     if _has_failed or isinstance(error, Exception):
         advise("failed")
     elif any(_told.values()):
         advise("started no workers")
+
+
+def _forget_libraries(but: set[str]) -> None:
+    for place, package in _libraries.items():
+        if package not in but:
+            _told.pop(place, None)
 
 
 def _note_librarys_refusal(error: Exception) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Proxy
-from torch.jit import _builtins
 from torch.overrides import handle_torch_function, has_torch_function_unary
 from torch.utils import _device
 
@@ -82,7 +81,8 @@ def _function(name: str, public: list[Any], original: Function) -> Function:
             return handle_torch_function(public[0], args[:1] if like else (), *args, **kwargs)
         device, named_cuda = _destination(kwargs) if kwargs else (None, False)
         if narrowing.kind:
-            narrowing.factory(kwargs, _first(args, kwargs) if follows or from_data else None)
+            source = _first(args, kwargs) if follows or from_data else None
+            args = narrowing.factory(original, args, kwargs, source, shares=from_data)
         has_out = "out" in kwargs and kwargs["out"] is not None
         if may_warn or has_out:
             made = callsites.call(sys._getframe().f_back, original, args, kwargs)
@@ -113,7 +113,7 @@ def _method(name: str, original: Function) -> Function:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         device = _destination(kwargs)[0] if kwargs else None
         if narrowing.kind and name != "new":
-            narrowing.factory(kwargs, self)
+            narrowing.factory(original, args, kwargs, self)
         if may_warn:
             made = callsites.call(sys._getframe().f_back, original, (self, *args), kwargs)
         else:
@@ -135,17 +135,13 @@ def _context(original: Function) -> Function:
 
 
 def patch(swaps: Swaps) -> None:
-    # Both tables are built once, from whatever these names then hold. The first must hold the originals,
-    # which outlast the wrappers and are equal to them.
+    # This table is built once, from whatever these names then hold. It must hold the originals, which outlast
+    # the wrappers and are equal to them.
     _device._device_constructors()
-    scripted = _builtins._get_builtin_table()
     functions = [*((torch, name) for name in _FUNCTIONS), (torch.fft, "fftfreq"), (torch.fft, "rfftfreq")]
     for owner, name in functions:
-        original, public = getattr(owner, name), list[Any]()
-        public.append(wrapper := swaps.wrap_builtin(owner, name, functools.partial(_function, name, public)))
-        if id(original) in scripted:
-            scripted[id(wrapper)] = scripted[id(original)]
-            swaps.on_undo(functools.partial(scripted.pop, id(wrapper)))
+        public = list[Any]()
+        public.append(swaps.wrap_scriptable(owner, name, functools.partial(_function, name, public)))
     for name in _METHODS:
         swaps.wrap(Tensor, name, functools.partial(_method, name))
     swaps.wrap(_device.DeviceContext, "__init__", _context)

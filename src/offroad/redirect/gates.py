@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from offroad.base import report
-from offroad.redirect import advice, callers, fallbacks
+from offroad.redirect import advice, callers, fallbacks, two_devices
 
 
 def _target() -> Any:
@@ -37,7 +37,8 @@ def _stands_in(kind: Any) -> bool:
     if kind == target.kind():
         return True
     if kind == "cpu" and not target.torch.compiler.is_compiling() and (gate := callers.outside_torch()):
-        advice.note_closed_gate(gate, target.kind())
+        two_devices.note_closed_gate(gate, fallbacks.tree_of(gate.f_code.co_filename), target.kind())
+        advice.watch_exits()
     return False
 
 

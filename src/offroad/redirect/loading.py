@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from offroad.redirect import callsites, copies, sides, target, transfers
+from offroad.redirect import callsites, copies, narrowing, sides, target, transfers
 from offroad.redirect.swaps import Function, Swaps
 
 REASON = "torch.load and torch.jit.load"
@@ -29,6 +29,8 @@ def _restoring(original: Function) -> Function:
 
         def restore_location(storage: Any, location: str) -> Any:
             restored = restore(storage, location)
+            if isinstance(restored, torch.UntypedStorage):
+                narrowing.note_restored(storage, restored)
             is_new = isinstance(restored, torch.UntypedStorage) and not sides.is_marked(restored)
             # A mapped file is the host's, so that a library can put it on "cpu" without a copy.
             if (

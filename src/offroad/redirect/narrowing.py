@@ -1,13 +1,16 @@
 """On a device without float64, what a CUDA program puts there in float64 becomes float32."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from offroad.base import devices, report
-from offroad.redirect import callers, callsites, target
+from offroad.redirect import callers, callsites, swaps, target
+from offroad.redirect.swaps import Function, Swaps
 
 # The kind of that device, once the program has asked for CUDA. Until then its own requests stay as they are.
 kind: str | None = None
@@ -17,11 +20,18 @@ _NARROWER: dict[Any, torch.dtype] = {
     **dict.fromkeys((torch.complex128, complex), torch.complex64),
 }
 _OF_ARRAYS = {"float64": torch.float64, "complex128": torch.complex128}
+# Both functions and methods, with a `dtype` to work in.
+_OPERATORS = ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod", "softmax", "log_softmax")
+
+# By a checkpoint's storage, so that tensors which shared one still do.
+_narrow_storages = WeakIdKeyDictionary()
 
 
 def start() -> None:
     global kind
     kind = None if devices.row(target.kind()).has_wide_types else target.kind()
+    if kind:
+        swaps.enter("narrowing", "float64 in operators and checkpoints becomes float32", _patch, late=True)
 
 
 def stop() -> None:
@@ -45,9 +55,9 @@ def _is_dtype(value: Any) -> bool:
     return isinstance(value, torch.dtype | type)
 
 
-def cast(tensor: Tensor, dtype: Any) -> Any:
-    """The dtype to give a tensor that stays where it is."""
-    return _narrowed(dtype) if dtype in _NARROWER and _is_there(tensor.device) else dtype
+def narrows(tensor: Tensor, dtype: Any) -> bool:
+    """For a cast of a tensor that stays where it is."""
+    return _is_dtype(dtype) and dtype in _NARROWER and _is_there(tensor.device)
 
 
 def move(tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
@@ -62,20 +72,88 @@ def move(tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
     narrow = _narrowed(dtype or tensor.dtype)
     if dtype is None:
         return tensor.to(narrow), args, kwargs
-    args = tuple(narrow if value is dtype else value for value in args)
-    return tensor, args, kwargs | {"dtype": narrow} if "dtype" in kwargs else kwargs
+    # On CUDA this makes a new tensor, which the program may write to.
+    options = {name: kwargs[name] for name in ("memory_format",) if name in kwargs}
+    return tensor, (tensor.device if device is None else device, narrow), options | {"copy": True}
 
 
-def _dtype_of(data: Any) -> Any:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return data.dtype if isinstance(data, Tensor) else _OF_ARRAYS.get(str(getattr(data, "dtype", "")))
+def _natural_dtype(function: Function, args: Any, kwargs: dict[str, Any], source: Any) -> Any:
+    """What a factory gives when it is asked for no dtype. None if that cannot be a wide one."""
+    if isinstance(source, Tensor):
+        return source.dtype
+    if hasattr(source, "dtype"):
+        return _OF_ARRAYS.get(str(source.dtype))
+    if isinstance(source, list | tuple) or torch.get_default_dtype() is torch.float64:
+        rehearsal = {name: value for name, value in kwargs.items() if name != "generator"}
+        with suppress(RuntimeError, TypeError, ValueError):  # the real call says what is wrong
+            return function(*args, **rehearsal | {"device": "meta"}).dtype
+    return None
 
 
-def factory(kwargs: dict[str, Any], source: Any) -> None:
-    """Rewrites the keywords. `source` is what the result takes its dtype and device from, if it is given none."""
-    dtype, device = kwargs.get("dtype") or _dtype_of(source), kwargs.get("device")
+def factory(function: Function, args: Any, kwargs: dict[str, Any], source: Any, shares: bool = False) -> Any:
+    """Rewrites the keywords, and gives the arguments.
+
+    `source` is what the result takes its dtype and device from, if it is given none. The function `shares` if
+    it may hand that back.
+    """
+    device = kwargs.get("device")
     if device is None and isinstance(source, Tensor):
         device = source.device
-    if _is_dtype(dtype) and dtype in _NARROWER and device is not None and _is_there(device):
-        kwargs["dtype"] = _narrowed(dtype)
+    if device is None or not _is_there(device) or kwargs.get("out") is not None:
+        return args
+    dtype = kwargs.get("dtype") or _natural_dtype(function, args, kwargs, source)
+    if not (_is_dtype(dtype) and dtype in _NARROWER):
+        return args
+    kwargs["dtype"] = _narrowed(dtype)
+    is_same = shares and args and isinstance(source, Tensor) and source.dtype is kwargs["dtype"]
+    return (source.clone(), *args[1:]) if is_same else args
+
+
+def _operator(original: Function) -> Function:
+    def operator(*args: Any, **kwargs: Any) -> Any:
+        tensor = args[0] if args else kwargs.get("input", kwargs.get("x"))
+        if kind and isinstance(tensor, Tensor):
+            if narrows(tensor, kwargs.get("dtype")):
+                kwargs["dtype"] = _narrowed(kwargs["dtype"])
+            elif len(args) == 3 and narrows(tensor, args[2]):  # as softmax takes it
+                args = (*args[:2], _narrowed(args[2]))
+        return original(*args, **kwargs)
+
+    return operator
+
+
+def note_restored(storage: Any, restored: Any) -> None:
+    """In torch's old format, tensors are built before their storages are read."""
+    if kind and getattr(storage, "_torch_load_uninitialized", False):
+        _narrow_storages[restored] = None
+
+
+def _rebuilding(original: Function) -> Function:
+    """A checkpoint's storage arrives as bytes, which a narrowed tensor would take for its own numbers."""
+
+    def _rebuild_tensor(storage: Any, *layout: Any) -> Any:
+        wide = storage._untyped_storage
+        if storage.dtype not in _NARROWER or not _is_there(wide.device):
+            return original(storage, *layout)
+        if wide not in _narrow_storages:
+            values = torch.ops.aten.empty([0], dtype=storage.dtype, device="cpu").set_(wide.cpu())
+            narrow = values.to(_narrowed(storage.dtype)).to(wide.device)
+            _narrow_storages[wide] = narrow._typed_storage()
+        if _narrow_storages[wide] is None:
+            raise RuntimeError(
+                f"{kind} has no float64, and this checkpoint holds some in torch's old format: "
+                'load it with map_location="cpu", or use `offroad run --device cpu`'
+            )
+        return original(_narrow_storages[wide], *layout)
+
+    return _rebuild_tensor
+
+
+def _patch(group: Swaps) -> None:
+    """Only on such a device, so that no other pays for the wrappers."""
+    group.wrap(torch._utils, "_rebuild_tensor", _rebuilding)
+    for name in _OPERATORS:
+        group.wrap(Tensor, name, _operator)
+        group.wrap_scriptable(torch, name, _operator)
+    for name in ("norm", "vector_norm", "matrix_norm"):
+        group.wrap_scriptable(torch.linalg, name, _operator)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import MethodDescriptorType, ModuleType
 from typing import Any
 
+from torch.jit import _builtins
+
 from offroad.base import ledger
 from offroad.ops._modes import hide_from_dynamo
 from offroad.redirect import builtin, callers
@@ -39,6 +41,15 @@ class Swaps:
     def wrap_builtin(self, owner: ModuleType, name: str, replace: Callable[[Any], Function]) -> Any:
         """The same for a module's function in C, where programs may tell it from one in Python."""
         self.set(owner, name, wrapper := builtin.function(_wrapper(owner, name, replace)))
+        return wrapper
+
+    def wrap_scriptable(self, owner: ModuleType, name: str, replace: Callable[[Any], Function]) -> Any:
+        """The same for one that TorchScript may know, by its id."""
+        scripted, original = _builtins._get_builtin_table(), getattr(owner, name)
+        wrapper = self.wrap_builtin(owner, name, replace)
+        if id(original) in scripted:
+            scripted[id(wrapper)] = scripted[id(original)]
+            self.on_undo(functools.partial(scripted.pop, id(wrapper)))
         return wrapper
 
     def rebind(self, forward: bool = True) -> None:

@@ -130,8 +130,8 @@ def _staying(original: Function) -> Function:
 
 def _double(original: Function) -> Function:
     def double(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if narrowing.kind and narrowing.cast(self, torch.float64) is not torch.float64:
-            return self.float(*args, **kwargs)
+        if narrowing.kind and narrowing.narrows(self, torch.float64):
+            return self.to(torch.float64, *args, **kwargs)
         made = _casting(original, self, args, kwargs)
         return made if made is self else sides.inherit(made, self)
 
@@ -206,8 +206,8 @@ def _type(original: Function) -> Function:
         known, host = _legacy(dtype)
         if host is not None:
             return self.to("cuda", host.dtype, non_blocking, **kwargs)
-        if narrowing.kind and type(known) is _dtype:
-            known = narrowing.cast(self, known)
+        if narrowing.kind and narrowing.narrows(self, known):
+            return self.to(known, non_blocking, **kwargs)
         moved = _casting(original, self, (known, non_blocking), kwargs)
         if type(dtype) is _dtype:
             return moved if moved is self else sides.inherit(moved, self)
