@@ -209,6 +209,17 @@ def test_a_devices_own_kernels_get_the_rounded_weights(bits, dtype):
     assert costs.moved < placed.nbytes + 100 * x.numel()  # the weight once, and a few passes over x
 
 
+def test_int4_that_is_moved_to_a_device_is_laid_out_once():
+    weight, x = quantize(torch.randn(512, 1056), 4), torch.randn(2, 1056)
+    with kernels(**int4.KERNELS):
+        moved, there = weight.to(NPU), x.to(NPU)
+        linear(there, moved)
+        with Costs() as costs:
+            got = npu.without_sync(linear)(there, moved)
+    torch.testing.assert_close(got.cpu(), linear(x, weight), atol=1e-3, rtol=1e-4)
+    assert costs.moved < 512 * 1056
+
+
 def test_an_int4_kernel_with_another_layout_is_not_used():
     pack = int4.KERNELS["_convert_weight_to_int4pack"]
     swapped = int4.KERNELS | {

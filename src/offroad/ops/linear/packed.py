@@ -5,15 +5,19 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from offroad.base import devices
 from offroad.ops import _devices
-from offroad.ops.linear.call import GROUP, GROUPS, Call
+from offroad.ops.linear.call import GROUP, GROUPS, Call, is_int4
 from offroad.ops.linear.rounding import Quantized, quantize
 
 # CUDA's int8 kernel reads the weight again for every 16 rows, and uses no tensor cores.
 _MOST_INT8_ROWS = {"cuda": 64}
 _TILE = 32  # MPS takes no other multiples
+
+# By a weight's codes, and then by dtype: its copy in the device's int4 layout.
+_relaid = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,22 @@ def takes_int8(call: Call) -> bool:
         and call.weight.is_contiguous()
         and _has_int8(x.device.type)
     )
+
+
+def int4_of(call: Call) -> Int4 | None:
+    """The call's weight for the device's int4 kernel, if that takes it. It is laid out once, and kept."""
+    x = call.x
+    if not is_int4(call.multipliers) or x.is_cpu or x.shape[0] == 0 or call.dtype not in (None, x.dtype):
+        return None
+    shape = (call.weight.shape[0], x.shape[1])
+    if not _is_tiled(shape) or not _has_int4(x.device, x.dtype):
+        return None
+    kept = _relaid.setdefault(call.weight, {})
+    if x.dtype not in kept:
+        assert call.scales is not None
+        weight = Quantized(call.weight, call.scales, call.multipliers, shape)
+        kept[x.dtype] = _int4(weight.to("cpu"), x.device, x.dtype)
+    return kept[x.dtype]
 
 
 def _has_kernels(kind: str, *names: str) -> bool:

@@ -16,6 +16,13 @@ _ITEMS_AT_ONCE_ELSEWHERE = 1 << 25
 def run(call: Call) -> tuple[Tensor]:
     if call.offsets is not None:
         return (_run_experts(call),)
+    is_plain = call.multipliers is not None and not (needing_gradients(call) or in_transform())
+    if is_plain and (weight := packed.int4_of(call)):
+        return (weight.linear(call.x, call.bias, call.gate),)
+    return _run_as_stored(call)
+
+
+def _run_as_stored(call: Call) -> tuple[Tensor]:
     x, weight, bias = packed.gated(call.x, call.gate), call.weight, call.bias
     dtype = call.dtype or x.dtype
     if x.dtype == weight.dtype == dtype and (bias is None or bias.dtype == dtype):
@@ -43,5 +50,5 @@ def _run_experts(call: Call) -> Tensor:
     y = empty_results(call)[0].zero_()
     for expert, rows in enumerate(split_rows(call)):
         if rows.stop > rows.start:
-            y[rows] = run(call.of_expert(expert, rows))[0]
+            y[rows] = _run_as_stored(call.of_expert(expert, rows))[0]
     return y
