@@ -12,7 +12,8 @@ from support.speech import CHECKPOINT, FOLDER, encode, speaker, synthesizer
 
 from offroad.speech import Reference, Speaker, text
 from offroad.speech.fish import checkpoint, config
-from offroad.speech.fish.codec import Codec
+from offroad.speech.fish.codec import Codec, Encoder
+from offroad.speech.fish.codec_loader import Loader
 from offroad.speech.fish.model import EMBEDDINGS, Model
 
 
@@ -300,6 +301,17 @@ def test_a_loaded_model_outlives_its_files(copy):
         speaker.speak("Quite new words.", [], **options)
     with pytest.warns(match="chunk"):
         assert (speaker.speak("Hello.", [], **options) == before).all()
+
+
+def test_the_codec_may_be_copied_over_while_it_loads(copy):
+    stored = dict(checkpoint.Checkpoint(CHECKPOINT).codec())
+    views = {"turned": torch.arange(24.0).view(4, 6)[1:, ::2].T, "half": torch.arange(3.0).bfloat16()}
+    torch.save({"state_dict": stored | views, "other": [torch.ones(0), torch.ones(2)]}, copy / "codec.pth")
+    mapped = checkpoint.Checkpoint(copy).codec()
+    assert all(torch.equal(mapped.read(name), tensor) for name, tensor in mapped.items())
+    (copy / "codec.pth").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"codec\.pth has changed"):
+        Encoder(Loader(mapped, torch.device("cpu")))
 
 
 @pytest.mark.filterwarnings("ignore:chunk")

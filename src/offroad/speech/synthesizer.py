@@ -57,8 +57,9 @@ class Synthesizer:
             )
         if not isinstance(slots, int) or not 1 <= slots <= 1024:
             raise InputError(f"slots must be a whole number from 1 to 1024, not {slots!r}")
-        place = devices.choose_device(device)
-        precision = devices.choose_dtype(dtype, place)
+        with devices.IN_USE:  # a dtype is tried on the device
+            place = devices.choose_device(device)
+            precision = devices.choose_dtype(dtype, place)
 
         # All the files are checked before any weights are read.
         files = checkpoint.Checkpoint(checkpoint.locate(model))

@@ -99,6 +99,34 @@ class Rows:
         return torch.frombuffer(values, dtype=self._dtype).view(len(numbers), -1)
 
 
+class Mapped(dict[str, Tensor]):
+    """Tensors in a mapped file. Once that is copied over, touching one ends the process, whereas `read` raises."""
+
+    def __init__(
+        self, tensors: dict[str, Tensor], address: int, fill: Callable[[Tensor, int], Tensor]
+    ) -> None:
+        super().__init__(tensors)
+        self._address, self._fill = address, fill
+
+    def read(self, name: str) -> Tensor:
+        mapped = self[name]
+        span = 1 + sum((size - 1) * step for size, step in zip(mapped.shape, mapped.stride(), strict=True))
+        values = torch.empty(span, dtype=mapped.dtype, device="cpu")
+        return self._fill(values, mapped.data_ptr() - self._address).as_strided(mapped.shape, mapped.stride())
+
+
+def _address_of(path: Path, storages: set[int]) -> int:
+    """Where torch has mapped the file, given where it has each storage."""
+    archive: Any = torch._C.PyTorchFileReader(str(path))
+    offsets = {
+        archive.get_record_offset(name) for name in archive.get_all_records() if name.startswith("data/")
+    }
+    address = min(storages, default=0) - min(offsets, default=0)
+    if {each - address for each in storages} != offsets:
+        raise ValueError("its records are not those of its tensors")
+    return address
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -135,9 +163,12 @@ class Checkpoint:
         """Read, not mapped: a process that maps a file ends with SIGBUS if the file is then copied over."""
         path, entry, start = self._files[name]
         tensor = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="cpu")
+        return self._fill(path, tensor, start + entry["data_offsets"][0])
+
+    def _fill(self, path: Path, tensor: Tensor, offset: int) -> Tensor:
         self._check_unchanged(path)
         with open(path, "rb") as file:
-            file.seek(start + entry["data_offsets"][0])
+            file.seek(offset)
             file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
         self._check_unchanged(path)
         return tensor
@@ -161,11 +192,17 @@ class Checkpoint:
         except Exception as error:  # tokenizers raises nothing narrower
             raise InputError(f"{path} cannot be read ({error}); {_AGAIN}") from error
 
-    def codec(self) -> dict[str, Tensor]:
-        """Mapped, not read."""
+    def codec(self) -> Mapped:
         self._check_unchanged(path := self.folder / _CODEC)
+        storages: set[int] = set()
+
+        def note(storage: Any, _: str) -> Any:
+            storages.add(storage.data_ptr())
+            return storage
+
         try:
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            state = torch.load(path, map_location=note, weights_only=True, mmap=True)
+            address = _address_of(path, storages)
         except pickle.UnpicklingError as error:
             raise InputError(
                 f"{path} holds more than tensors, and offroad runs no code from a checkpoint"
@@ -177,6 +214,5 @@ class Checkpoint:
             raise InputError(f"{path} is not a state dict")
         tensors = {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
         prefix = "generator." * any(name.startswith("generator.") for name in tensors)
-        return {
-            name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)
-        }
+        own = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+        return Mapped(own, address, partial(self._fill, path))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offroad.base.errors import InputError
+from offroad.speech.fish.checkpoint import Mapped
 from offroad.speech.fish.codec_layers import (
     Chain,
     Gelu,
@@ -48,10 +49,11 @@ class Loader:
                 f"in codec.pth, {name} has shape {list(tensor.shape)}, but should have [{wanted}]"
             )
         self.unused.discard(name)
-        return (tensor.to("meta") if self._device.type == "meta" else tensor).float()
+        if self._device.type == "meta":
+            return tensor.to("meta").float()
+        return (self._tensors.read(name) if isinstance(self._tensors, Mapped) else tensor).float()
 
     def place(self, tensor: Tensor) -> Tensor:
-        """A copy, so that the file need not stay mapped."""
         return tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
 
     def numbered(self, pattern: str, first: int = 0) -> range:
