@@ -115,7 +115,12 @@ def test_keeping_a_voice(server, page):
     assert (server.voices / "Ann/sample.wav").read_bytes() == RECORDINGS[0]
 
     page.reload()
-    unlock(page)
+    page.evaluate("extra = {max_new_tokens: 2}")
+    page.get_by_label("Text", exact=True).fill(TEXT)
+    page.get_by_label("API key").fill(KEY)
+    with page.expect_request("**/speech") as sent:  # before the voices have been listed
+        page.get_by_label("API key").press("Enter")
+    assert sent.value.post_data_json["voice"] == "Ann"
     voice = page.get_by_label("Voice", exact=True)
     expect(voice).to_have_value("Ann")
     choose_clip(page)
