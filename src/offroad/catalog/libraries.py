@@ -20,7 +20,11 @@ SERVING_THE_PROGRAM = ("transformers",)
 CHECKING_IMPORTS = ("transformers.dynamic_module_utils", "diffusers.utils.dynamic_modules_utils")
 
 # Another name with which a distribution that installs the package may start.
-ALSO_DISTRIBUTED_AS = {"lightning_fabric": "pytorch_lightning", "triton": "pytorch_triton"}
+ALSO_DISTRIBUTED_AS = {
+    "lightning_fabric": "pytorch_lightning",
+    "triton": "pytorch_triton",
+    "tvm_ffi": "apache_tvm_ffi",
+}
 
 # What may follow a library's name in that of a build of it, as in vllm_cpu and cupy_cuda12x.
 BUILDS = (
