@@ -112,7 +112,11 @@ REPLACING_NAMES = {
     ),
     "offroad.patches.vllm": _VLLM,
     "offroad.patches.vllm_ascend": _VLLM_ASCEND,
-    "offroad.patches.sglang": ("sglang.srt.platforms", "sglang.srt.utils.common"),
+    "offroad.patches.sglang": (
+        "sglang.srt.platforms",
+        "sglang.srt.utils.common",
+        "sglang.srt.distributed.parallel_state",
+    ),
     "offroad.patches.sglang_omni": _SGLANG_OMNI,
     "offroad.patches.token2wav": _TOKEN2WAV,
 }

@@ -78,9 +78,6 @@ def environment(folder, tmp_path):
     packages = [UPSTREAM / name for name in ("sglang", "triton", "torchaudio", "torchvision", "gguf")]
     return {
         "PYTHONPATH": os.pathsep.join(map(str, [folder, *packages, ROOT / "tests"])),
-        # torch's TCP store would listen on every interface, and gloo on the host's own address.
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (tmp_path / "store").as_uri(),
-        "GLOO_SOCKET_IFNAME": "lo",
         "SGLANG_HOST_IP": "127.0.0.1",
         "HF_HUB_OFFLINE": "1",
     }
@@ -142,7 +139,8 @@ def serving(folder, tmp_path):
 ADDRESSES = """
 import psutil, sys
 server = psutil.Process(int(sys.argv[1]))
-print(*{each.laddr.ip for process in [server, *server.children(True)] for each in process.net_connections()})
+sockets = [each for process in [server, *server.children(True)] for each in process.net_connections()]
+print(*{each.laddr.ip.removeprefix("::ffff:") for each in sockets})
 """
 
 
