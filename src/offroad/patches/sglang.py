@@ -53,7 +53,7 @@ def _on_loopback(original: Callable[..., None]) -> Callable[..., None]:
             if given.get("rank") == 0:
                 # The store that torch makes next shares this one's server, and keeps it alive.
                 listener = socket.create_server(("127.0.0.1", address.port)).detach()
-                store = torch.distributed.TCPStore(
+                store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
                     "127.0.0.1", address.port, is_master=True, multi_tenant=True, master_listen_fd=listener
                 )
         original(*args, **kwargs)

@@ -63,7 +63,7 @@ def fault() -> str | None:
         return f"{ours} was built without CUDA" if is_listed else None
     if not torch.cuda.device_count():
         return None
-    if (driver := identity.cuda_version()) is None and cards():
+    if (driver := identity.cuda_version()) is None and (cards() or not torch.cuda.is_available()):
         return "the driver's CUDA library cannot be loaded"  # as in a container that was given only NVML
     if driver and driver // 1000 < int(torch.version.cuda.partition(".")[0]):
         supported = f"{driver // 1000}.{driver % 1000 // 10}"
