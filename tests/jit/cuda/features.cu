@@ -248,6 +248,13 @@ KERNEL(any_group, 1, 64) {
   x[128 + t] = rintf(100 * erfinvf(erff(t / 50.f - 0.5f)));
 }
 
+KERNEL(small_steps, 1, 1) {
+  half h = x[5];
+  x[0] = h++, x[1] = ++h, x[2] = h--, x[3] = --h;
+  x[4] = (half2(h, 1) == half2(5, 1)) + 2 * (half2(h, 1) == half2(5, 2)) + __sad(-1, 4, 10);
+  x[5] = __hfma_relu(h, half(-1), half(1));
+}
+
 KERNEL(through_the_first_row, 1, 2) {
   float matrix[2][4];
   for (int k = 0; k < x[8]; ++k) matrix[0][k] = k;

@@ -58,6 +58,7 @@ FEATURES = {
     "idioms": with_(0, each(32, lambda t: 48 + 4 * (t % 8) + 4 + 31 - t + 101 + 1005), 40, [-4] * 4),
     "two_readings": with_(0, [800, 2, 0, 1, 3]),
     "any_group": with_(0, R[63::-1], 64, R[64:128].reshape(2, 32)[:, ::-1], 128, 2 * R[:64] - 50),
+    "small_steps": with_(0, [5, 7, 7, 5, 16, 0]),
     "through_the_first_row": with_(0, [7, 7]),
     "cub_scan": with_(0, (R[:256] * (R[:256] < 200)).cumsum()),
     "cub_collectives": with_(0, R[:96].cumsum() - R[:96], 96, [R[:90].sum(), 95, R[:96].sum(), 496]),

@@ -41,6 +41,7 @@ def test_other_spellings_of_the_device():
 
 
 def test_a_move_copies_the_hosts_memory():
+    assert "clone" not in rewritten("from_blob(p, n, x.options()).to(x.device());")
     assert rewritten("return torch::from_blob(p, n).cuda();") == "returntorch::from_blob(p,n).clone().cpu();"
     assert rewritten("{ auto h = from_blob(p, n); h.to(kInt); return h.to(x.device()); }") == (
         "{autoh=from_blob(p,n);h.to(kInt);returnh.clone().to(x.device());}"

@@ -63,6 +63,8 @@ def _goes_to_the_host(s: Source, i: int) -> bool:
 def _blob(s: Source, call: int) -> None:
     """A move to the device copies the host's memory, which may then change or be freed."""
     ends = [s.after(call + 1)]
+    if {"kCUDA", "CUDA"} & set(s.words[call : ends[0]]) or ".options(" in s.spelling(range(call, ends[0])):
+        return  # it is the device's already
     start = s.start_of_operand(call)
     if s[start - 1] == "=" and s[ends[0]] == ";":
         last = max(s.walk(ends[0]))

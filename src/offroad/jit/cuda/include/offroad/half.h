@@ -129,6 +129,11 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
   inline T2 __hfma2(T2 a, T2 b, T2 c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; }        \
   template <offroad::Same<T> A> inline A operator-(A a) { return __hneg(a); }                           \
   template <offroad::Same<T2> A> inline A operator-(A a) { return __hneg2(a); }                         \
+  template <offroad::Same<T2> A> inline bool operator==(A a, A b) { return a.x == b.x && a.y == b.y; }  \
+  template <offroad::Same<T> A> inline A& operator++(A& a) { return a += T(1); }                        \
+  template <offroad::Same<T> A> inline A& operator--(A& a) { return a -= T(1); }                        \
+  template <offroad::Same<T> A> inline A operator++(A& a, int) { return std::exchange(a, a + T(1)); }   \
+  template <offroad::Same<T> A> inline A operator--(A& a, int) { return std::exchange(a, a - T(1)); }   \
   OFFROAD_ARITHMETIC(T, T2, +, add) OFFROAD_ARITHMETIC(T, T2, -, sub)                                   \
   OFFROAD_ARITHMETIC(T, T2, *, mul) OFFROAD_ARITHMETIC(T, T2, /, div)                                   \
   inline T2 __h2div(T2 a, T2 b) { return __hdiv2(a, b); }                                               \
