@@ -1,4 +1,4 @@
-"""Turns SGLang's CPU engine on where the CPU is the device, keeps it on loopback, and keeps SGLang off the FlashInfer stand-in."""
+"""Turns SGLang's CPU engine on and keeps it on loopback, and keeps SGLang off the FlashInfer stand-in."""
 
 import functools
 import inspect

@@ -101,7 +101,7 @@ ERRORS = {
     "wide_shift": "shifts by a whole word or more at",
     "negative_to_unsigned": "an integer type that cannot hold it at",
     "asserts": "the assertion `x[t] < 3` at",
-    "reaches_ptx": f"inline PTX at {HERE / 'races.cu'}:",
+    "reaches_ptx": "inline PTX at races.cu:",
     "too_many_threads": "more threads than CUDA allows",
 }
 WARNINGS = {

@@ -4,6 +4,7 @@ import ast
 import inspect
 
 import pytest
+import torch
 from support.processes import ROOT, UPSTREAM, hosted, write
 
 import offroad
@@ -34,6 +35,8 @@ def test_signatures(module):
     """Ours may have more parameters at the end, from later versions."""
     tree = ast.parse((UPSTREAM / SOURCES[module]).read_text())
     shared = [n for n in tree.body if isinstance(n, ast.FunctionDef) and n.name in shims.load(module).__all__]
+    if module == "flash_attn_interface":  # these have a beta's form there, which the next test calls
+        shared = [node for node in shared if not node.name.startswith("_")]
     assert shared
     for node in shared:
         ours = list(inspect.signature(offroad.resolve(f"{module}.{node.name}")).parameters.values())
@@ -45,6 +48,30 @@ def test_signatures(module):
             assert repr(parameter.default) == ast.unparse(default).replace("DEFAULT_FA_VERSION", "2").replace(
                 "PAD_SLOT_ID", "-1"
             )
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_flash_attention_3s_private_functions_take_a_betas_arguments(by_name):
+    tree = ast.parse((UPSTREAM / SOURCES["flash_attn_interface"]).read_text())
+
+    def call(name, **given):
+        [spec] = [node.args for node in tree.body if getattr(node, "name", "") == name]
+        names = [argument.arg for argument in spec.args]
+        defaults = zip(names[::-1], map(ast.literal_eval, spec.defaults[::-1]), strict=False)
+        values = dict.fromkeys(names) | dict(defaults) | given
+        function = offroad.resolve(f"flash_attn_interface.{name}")
+        return function(**values) if by_name else function(*values.values())
+
+    q, k, v, dout = torch.randn(4, 1, 6, 2, 8).unbind()
+    given = {"q": q, "k": k, "v": v, "softmax_scale": 0.3, "causal": True, "window_size": (2, 0)}
+    out, lse, *_ = call("_flash_attn_forward", **given)
+    gradients = call("_flash_attn_backward", dout=dout, out=out, softmax_lse=lse, **given)[:3]
+
+    inputs = [x.clone().requires_grad_() for x in (q, k, v)]
+    mask = torch.ones(6, 6).tril().triu(-2).bool()
+    heads = (x.transpose(1, 2) for x in inputs)
+    want = torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=0.3).transpose(1, 2)
+    torch.testing.assert_close((out, *gradients), (want, *torch.autograd.grad(want, inputs, dout)))
 
 
 def test_flash_attn_without_its_extension():

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterator
 
 from offroad.jit.cuda import features
@@ -179,7 +180,8 @@ class _Rewriter:
             s.insert(end, "".join(bindings.values()))
             self.in_scope += bindings
         elif after := features.assembly_at(s, start):
-            why = f"it reaches {features.PTX} at {s.where(start)}, which offroad does not run"
+            place = os.path.basename(s.where(start))  # a cached library also serves copies in other folders
+            why = f"it reaches {features.PTX} at {place}, which offroad does not run"
             s.drop(start, after)
             s.insert(start, f"::offroad::fail({json.dumps(why)})")
         else:
