@@ -83,12 +83,13 @@ class Snapshot {
 };
 
 // A digest of each plain tensor's dtype, shape and strides, and of the memory that it lies in.
-nb::bytes layouts(nb::tuple tensors) {
+// Asking whether one is a lazy copy is slow. Not asking completes the copy, which moves the tensor.
+nb::bytes layouts(nb::tuple tensors, bool expects_lazy_copies) {
   std::vector<Index> digests(tensors.size());
   Fields in(tensors, false);
   for (Index& digest : digests) {
     try {
-      const Tensor x = in.weights();
+      const Tensor x = expects_lazy_copies ? in.weights() : in.tensor();
       uint64_t hash = reinterpret_cast<uintptr_t>(x.data) * 32 + int(x.dtype) * 2 + x.is_lazy_copy;
       for (int i = 0; i < x.rank; ++i) hash = (hash * 0x9e3779b97f4a7c15u + x.shape[i]) * 0x9e3779b97f4a7c15u + x.stride[i];
       digest = Index(hash);
@@ -110,7 +111,7 @@ bool have_types(nb::list objects, nb::list kinds) {
 
 void bind_snapshot(nb::module_& module) {
   nb::class_<Snapshot>(module, "Snapshot").def(nb::init<nb::list>()).def("first_change", &Snapshot::first_change);
-  module.def("layouts", layouts);
+  module.def("layouts", layouts, nb::arg("tensors"), nb::arg("expects_lazy_copies") = true);
   module.def("have_types", have_types);
 }
 

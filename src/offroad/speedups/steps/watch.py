@@ -29,6 +29,10 @@ _MOST_OBJECTS = 200_000
 _function_parts = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
+def _is_lazy_copy(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor) and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
 class Watch:
     """It holds the model's contents, and not the model. The hooks of `libraries` are trusted to do nothing."""
 
@@ -42,6 +46,7 @@ class Watch:
         self._namespaces: list[ModuleType] = []
         self._entries: list[tuple[Any, ...]] = []
         self._tensors: list[Tensor] = []
+        self._has_lazy_copies = False
         # A snapshot borrows from its entries, so they are kept beside it.
         self._frozen: list[tuple[Any, list[Any], tuple[Tensor, ...], bytes]] = []
         self._seen: set[Any] = {id(model), id(ignored)}
@@ -58,11 +63,14 @@ class Watch:
         entries, tensors, self._entries, self._tensors = self._entries, tuple(self._tensors), [], []
         if entries or tensors:
             native = _extension.module
+            self._has_lazy_copies |= any(map(_is_lazy_copy, tensors))
             self._frozen.append((native.Snapshot(entries), entries, tensors, native.layouts(tensors)))
 
-    def has_changed(self) -> bool:
+    def has_changed(self, is_midway: bool = False) -> bool:
+        """Programs seldom copy weights between two steps, so `is_midway` saves the time of looking for that."""
+        looks = self._has_lazy_copies or not is_midway
         for snapshot, _, tensors, layouts in self._frozen:
-            if snapshot.first_change() >= 0 or _extension.module.layouts(tensors) != layouts:
+            if snapshot.first_change() >= 0 or _extension.module.layouts(tensors, looks) != layouts:
                 return True
         for read, value, held in self._opaque:
             if len(now := read(value)) != len(held) or any(map(operator.is_not, now, held)):
@@ -72,7 +80,7 @@ class Watch:
 
     def finish(self, views: list[Tensor]) -> None:
         """Takes a replay's own views. Of two lazy copies either may move, so both are watched."""
-        self._tensors += [view for view in views if torch._C._is_cow_tensor(view)]  # type: ignore[attr-defined]
+        self._tensors += [view for view in views if _is_lazy_copy(view)]
         self._seen.clear()
         self.freeze()
 

@@ -128,7 +128,7 @@ class Decoder:
             is_same
             and active.fits(active.mirror.length)
             and active.mirror.is_attached()
-            and not active.watch.has_changed()
+            and not active.watch.has_changed(is_midway=True)
         )
 
     def _replay(self, active: Recording, inputs: Inputs) -> Any:
