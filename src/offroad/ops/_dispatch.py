@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from offroad.base import options, report
 from offroad.ops import _extension, _library
+from offroad.ops._extents import Extent, extent, overlap
 from offroad.ops._modes import is_watched, needing_gradients, plain_torch
 
 CallT = TypeVar("CallT", bound=tuple[Any, ...])
@@ -173,18 +174,12 @@ def _overlapping(call: tuple[Any, ...], written: tuple[Tensor, ...]) -> int:
         if isinstance(value, Tensor):
             for target in written:
                 if _is_alias_of(value, target):
-                    (first, end), (other_first, other_end) = _extent(value), _extent(target)
-                    shared |= (first < other_end and other_first < end) << at
+                    shared |= overlap(_extent(value), _extent(target)) << at
     return shared
 
 
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    """From its first byte to past its last, within its storage."""
-    if tensor.numel() == 0:
-        return 0, 0
-    first = int(tensor.storage_offset())
-    last = first + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return first * tensor.element_size(), (last + 1) * tensor.element_size()
+def _extent(tensor: Tensor) -> Extent:
+    return extent(int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.element_size())
 
 
 def _is_same_view(first: Tensor, second: Any) -> bool:

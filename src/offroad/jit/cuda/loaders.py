@@ -147,12 +147,15 @@ def _compiling(original: Function) -> Function:
     return compile_
 
 
+def _include_flags(given: dict[str, Any]) -> list[str]:
+    return [f"-I{os.fspath(folder).strip()}" for folder in given["extra_include_paths"] or ()]
+
+
 def _runs_without_offroad(given: dict[str, Any], sources: list[str]) -> bool:
-    folders = [f"-I{os.fspath(folder).strip()}" for folder in given["extra_include_paths"] or ()]
     return (
         not (target.claimed and options.device == "auto")
         and cpu_kernels.nvcc_can_build(given["extra_cuda_cflags"] or ())
-        and cpu_kernels.are_in_sources(sources, folders)
+        and cpu_kernels.are_in_sources(sources, _include_flags(given))
     )
 
 
@@ -186,7 +189,7 @@ def _load(given: dict[str, Any], sources: list[str]) -> Any:
         return shlex.split(" ".join(given[argument] or ()))  # torch gives them to a shell
 
     name, is_module = given["name"], given["is_python_module"]
-    folders = [f"-I{os.fspath(folder).strip()}" for folder in given["extra_include_paths"] or ()]
+    folders = _include_flags(given)
     recipe = (
         sources,
         flags("extra_cflags") + folders,

@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from offroad.base.errors import InputError
+from offroad.ops._extents import reach
 from offroad.speech.fish import config
 from offroad.speech.fish.config import Shapes
 
@@ -110,8 +111,7 @@ class Mapped(dict[str, Tensor]):
 
     def read(self, name: str) -> Tensor:
         mapped = self[name]
-        span = 1 + sum((size - 1) * step for size, step in zip(mapped.shape, mapped.stride(), strict=True))
-        values = torch.empty(span, dtype=mapped.dtype, device="cpu")
+        values = torch.empty(reach(mapped.shape, mapped.stride()), dtype=mapped.dtype, device="cpu")
         return self._fill(values, mapped.data_ptr() - self._address).as_strided(mapped.shape, mapped.stride())
 
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from offroad.ops._extents import Extent, extent, overlap
+
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -61,12 +63,10 @@ class View:
 
     def overlaps(self, other: "View") -> bool:
         """Whether the two reach into each other, from first byte to last."""
-        (first, end), (other_first, other_end) = self._extent(), other._extent()
-        return self.memory is other.memory and first < other_end and other_first < end
+        return self.memory is other.memory and overlap(self._extent(), other._extent())
 
-    def _extent(self) -> tuple[int, int]:
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return self.offset * self.dtype.itemsize, (self.offset + reach + 1) * self.dtype.itemsize
+    def _extent(self) -> Extent:
+        return extent(self.offset, self.shape, self.strides, self.dtype.itemsize)
 
     def resized(self, axis: int, size: int) -> "View":
         return replace(self, shape=(*self.shape[:axis], size, *self.shape[axis + 1 :]))

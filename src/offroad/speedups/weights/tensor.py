@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from offroad.ops._checks import FLOATS
+from offroad.ops._extents import reach
 from offroad.ops._modes import hide_from_dynamo
 from offroad.speedups.steps.recorder import is_composite
 from offroad.speedups.steps.trace import found, mapped, written_by
@@ -48,8 +49,7 @@ class Weight(Tensor):
 
     def _floats(self) -> Tensor:
         """A view of the store if that holds floats, and otherwise a copy."""
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True))
-        values, skipped = self.store.floats(int(self.storage_offset()), reach if self.numel() else 0)
+        values, skipped = self.store.floats(int(self.storage_offset()), reach(self.shape, self.stride()))
         start = values.storage_offset() + self.storage_offset() - skipped
         return values.as_strided(self.shape, self.stride(), start)
 
