@@ -56,7 +56,7 @@ def test_openai(client):
 
 def test_openai_streams_without_being_told(client, server):
     create = client.audio.speech.with_streaming_response.create
-    with create(**SHORT | {"input": ENDLESS["input"], "extra_body": {}}, response_format="pcm") as response:
+    with create(**SHORT | {"input": ENDLESS["input"], "extra_body": {"seed": 0}}, response_format="pcm") as response:
         pieces = response.iter_bytes()
         assert next(pieces) and server.metric("offroad_requests_running") == 1
         pieces.close()

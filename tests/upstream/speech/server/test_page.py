@@ -13,6 +13,7 @@ from support.speech import FOLDER
 from offroad.speech import Reference
 
 # Notes what is played, and lets the test add fields that the page has no need of.
+# Without a seed, the random checkpoint would end its speech at any frame.
 SPY = """
 window.played = [], window.extra = {};
 const start = AudioBufferSourceNode.prototype.start, original = fetch;
@@ -22,7 +23,7 @@ AudioBufferSourceNode.prototype.start = function (when) {
 };
 window.fetch = (url, options) =>
   original(url, typeof options.body === "string"
-    ? { ...options, body: JSON.stringify({ ...JSON.parse(options.body), ...extra }) } : options);
+    ? { ...options, body: JSON.stringify({ ...JSON.parse(options.body), seed: 1, ...extra }) } : options);
 """
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -83,7 +84,7 @@ def test_speaking(server, page):
     expect(page.locator("audio")).to_be_visible()
     assert page.locator("img").count() == 0
 
-    page.evaluate("played.length = 0; extra = {seed: 1, max_new_tokens: 20}")
+    page.evaluate("played.length = 0; extra = {max_new_tokens: 20}")
     page.get_by_label("Reference recording").set_input_files(FOLDER / "ref0.wav")
     page.get_by_label("Transcript").fill("One.")
     speak.click()

@@ -83,7 +83,7 @@ def test_playback(server, firefox):
         return lambda: firefox.run(f"return document.getElementById('{name}').{condition}")
 
     firefox.call("Navigate", url=server.url)
-    firefox.run(SPY + "window.extra = {seed: 1, max_new_tokens: 6};")
+    firefox.run(SPY + "window.extra = {max_new_tokens: 6};")
     eventually(has("locked", "hidden === false"))
     firefox.use("key", "ElementSendKeys", text=KEY)
     firefox.use("text", "ElementSendKeys", text=TEXT)
