@@ -41,7 +41,7 @@ TypeRow types[] = {  // in DType's order
 
 // These references are held for the life of the process.
 const ExchangeApi* exchange = nullptr;
-nb::handle tensor_type, parameter_type, empty_like, name_requires_grad, name_is_neg, name_new_empty, keyword_dtype;
+nb::handle tensor_type, parameter_type, empty_like, has_storage, name_requires_grad, name_is_neg, name_new_empty, keyword_dtype;
 nb::handle large_allocator;
 nb::handle is_lazy_copy;  // null if torch has no way to read such a tensor without completing the copy
 constexpr double kLargeBytes = 4 << 20, kMostItems = 1e13;
@@ -180,12 +180,15 @@ const char* recall(nb::handle object, Tensor& tensor, bool grad_enabled, bool re
   const size_t place = offer.next_tensor++;
   if (place < familiar.tensors.size() && familiar.tensors[place].object.is(object)) {
     tensor = familiar.tensors[place];
-    if (familiar.fixed_begin <= tensor.data && tensor.data < familiar.fixed_end) return nullptr;
+    if (familiar.is_fixed(tensor)) return nullptr;
     const char* const before = tensor.data;
     if (describe(object, tensor, read_only) == Storage::readable && tensor.data == before) return nullptr;
   }
   if (const char* reason = why_declined(object, tensor, grad_enabled, read_only)) return reason;
-  if (place >= familiar.tensors.size()) familiar.tensors.resize(place + 1);
+  if (place >= familiar.tensors.size()) {
+    familiar.tensors.resize(place + 1);
+    if (!familiar.is_fixed(tensor)) familiar.records.emplace_back(object);
+  }
   familiar.tensors[place] = tensor;
   return nullptr;
 }
@@ -203,11 +206,26 @@ bool take_offer(Tensor& result, DType dtype, const Index* shape, int rank) {
 
 }  // namespace
 
-Offer::Offer(nb::handle tensors, Familiar& familiar) {
-  offer = {tensors.ptr(), &familiar};
-  // The weights that have passed since have pushed all this out of the cache.
-  for (const Tensor& tensor : familiar.tensors) __builtin_prefetch(tensor.object.ptr());
+Records::Records(nb::handle tensor) : object_(reinterpret_cast<const char*>(tensor.ptr())) {
+  const auto address = [](nb::handle of) { return reinterpret_cast<const char*>(nb::cast<uintptr_t>(of.attr("_cdata"))); };
+  tensor_ = address(tensor);
+  if (has_storage(tensor).is(Py_True)) storage_ = address(tensor.attr("untyped_storage")());
 }
+
+void Records::fetch() const {
+  for (int byte : {0, 24}) __builtin_prefetch(object_ + byte);
+  for (int byte : {0, 64, 128, 175}) __builtin_prefetch(tensor_ + byte);
+  if (storage_)
+    for (int byte : {16, 80}) __builtin_prefetch(storage_ + byte);
+}
+
+void Familiar::fetch() const {
+  const char* first = reinterpret_cast<const char*>(tensors.data());
+  for (size_t byte = 0; byte < tensors.size() * sizeof(Tensor); byte += 64) __builtin_prefetch(first + byte);
+  for (const Records& each : records) each.fetch();
+}
+
+Offer::Offer(nb::handle tensors, Familiar& familiar) { offer = {tensors.ptr(), &familiar}; }
 
 Offer::~Offer() {
   offer.familiar->expects_lazy_copies = offer.has_found_lazy_copy;
@@ -324,6 +342,7 @@ void attach_torch(nb::handle torch, nb::handle exchange_api) {
   tensor_type = keep(torch.attr("Tensor"));
   parameter_type = keep(torch.attr("nn").attr("Parameter"));
   empty_like = keep(torch.attr("empty_like"));
+  has_storage = keep(torch.attr("_C").attr("_has_storage"));
   name_requires_grad = intern("requires_grad");
   name_is_neg = intern("is_neg");
   name_new_empty = intern("new_empty");

@@ -63,13 +63,27 @@ inline Tensor allocate(nb::object& owner, const Tensor& like, DType dtype, Shape
   return allocate(owner, like, dtype, shape.begin(), int(shape.size()));
 }
 
+// Where torch keeps its records of a tensor. A step's weights push them out of the cache, and torch would wait for
+// each in turn. These addresses are only prefetched, so they may go stale.
+struct Records {
+  explicit Records(nb::handle tensor);
+  void fetch() const;
+
+ private:
+  const char *object_, *tensor_, *storage_ = nullptr;
+};
+
 // What a call that is made again and again has learnt of its tensors, in the order in which it reads them.
 // They are views that nothing else holds, so only their storage can change, and one within `fixed` does not.
 struct Familiar {
   const char *fixed_begin = nullptr, *fixed_end = nullptr;
   std::vector<Tensor> tensors;
+  std::vector<Records> records;  // of those that are not fixed
   // Asking whether weights are a lazy copy is slow, and not asking only completes the copy.
   bool expects_lazy_copies = true;
+
+  bool is_fixed(const Tensor& x) const { return fixed_begin <= x.data && x.data < fixed_end; }
+  void fetch() const;  // best a little before the call
 };
 
 // While this lives, `allocate` on this thread hands out these tensors, in order, in place of new ones that they match.

@@ -95,9 +95,28 @@ static void compute(Kind kind, Index count, const Index* const* in, Index* out) 
 #undef CASE
 }
 
+// Most of a step's loops add or multiply plain rows of one dtype, and need no buffers. Returns where it stopped.
+static Index add_or_multiply(Kind kind, const Row* rows, Range columns) {
+  const Row out = rows[0], a = rows[1], b = rows[2];
+  const Index step = size_of(out.dtype);
+  if (!is_float(out.dtype) || a.dtype != out.dtype || b.dtype != out.dtype || out.step != step || a.step != step || b.step != step)
+    return columns.begin;
+  Index i = columns.begin;
+  with_format(out.dtype, [&](auto format) {
+    using Format = decltype(format);
+    for (Vec x[2], y[2]; i + 2 * kLanes <= columns.end; i += 2 * kLanes) {
+      load_pair<Format>(a.data + i * kSize<Format>, x[0], x[1]), load_pair<Format>(b.data + i * kSize<Format>, y[0], y[1]);
+      UNROLL for (int n = 0; n < 2; ++n) x[n] = kind == Kind::add ? x[n] + y[n] : x[n] * y[n];
+      store_pair<Format>(out.data + i * kSize<Format>, x[0], x[1]);
+    }
+  });
+  return i;
+}
+
 template <class T>
 static void pointwise(const Loop& loop, const Row* rows, Range columns) {
   if (loop.kind == Kind::copy && rows[0].dtype == rows[1].dtype) return copy_items(rows[0], rows[1], columns);
+  if (loop.kind == Kind::add || loop.kind == Kind::mul) columns.begin = add_or_multiply(loop.kind, rows, columns);
   alignas(64) T buffers[kMostOperands][kChunk];
   for (Index first = columns.begin; first < columns.end; first += kChunk) {
     const Index count = lesser(kChunk, columns.end - first);

@@ -97,6 +97,8 @@ class Program {
     std::vector<char*> bases(buffers.size());
     Tensor arena;
     try {
+      buffers_.fetch();
+      const Offer offer({}, buffers_);
       Fields in(buffers, false);
       bases[0] = (arena = in.tensor()).data;
       for (size_t i = 1; i < bases.size(); ++i) bases[i] = (i < written ? in.tensor() : in.weights()).data;
@@ -114,6 +116,7 @@ class Program {
       }
     };
     for (Call& call : calls_) {
+      call.familiar.fetch();
       run_loops(call.after);
       call.familiar.fixed_begin = arena.data, call.familiar.fixed_end = arena.data + arena.shape[0];
       run_call(call, threads);
@@ -142,6 +145,7 @@ class Program {
   }
 
   nb::object deliver_;
+  Familiar buffers_;
   std::vector<PlacedLoop> loops_;
   std::vector<Call> calls_;
 };

@@ -82,22 +82,46 @@ class Snapshot {
   std::vector<PyObject*> items_;
 };
 
-// A digest of each plain tensor's dtype, shape and strides, and of the memory that it lies in.
-// Asking whether one is a lazy copy is slow. Not asking completes the copy, which moves the tensor.
-nb::bytes layouts(nb::tuple tensors, bool expects_lazy_copies) {
-  std::vector<Index> digests(tensors.size());
-  Fields in(tensors, false);
-  for (Index& digest : digests) {
-    try {
-      const Tensor x = expects_lazy_copies ? in.weights() : in.tensor();
-      uint64_t hash = reinterpret_cast<uintptr_t>(x.data) * 32 + int(x.dtype) * 2 + x.is_lazy_copy;
-      for (int i = 0; i < x.rank; ++i) hash = (hash * 0x9e3779b97f4a7c15u + x.shape[i]) * 0x9e3779b97f4a7c15u + x.stride[i];
-      digest = Index(hash);
-    } catch (const Declined&) {
-    }
-  }
-  return nb::bytes(digests.data(), digests.size() * sizeof(Index));
+// Of the next tensor's dtype, shape and strides, and of the memory that it lies in. Zero unless it is plain.
+// Asking whether it is a lazy copy is slow. Not asking completes the copy, which moves the tensor.
+uint64_t digest(Fields& in, bool expects_lazy_copies) try {
+  const Tensor x = expects_lazy_copies ? in.weights() : in.tensor();
+  uint64_t hash = reinterpret_cast<uintptr_t>(x.data) * 32 + int(x.dtype) * 2 + x.is_lazy_copy;
+  for (int i = 0; i < x.rank; ++i) hash = (hash * 0x9e3779b97f4a7c15u + x.shape[i]) * 0x9e3779b97f4a7c15u + x.stride[i];
+  return hash;
+} catch (const Declined&) {
+  return 0;
 }
+
+nb::bytes layouts(nb::tuple tensors) {
+  std::vector<uint64_t> digests(tensors.size());
+  Fields in(tensors, false);
+  for (uint64_t& each : digests) each = digest(in, true);
+  return nb::bytes(digests.data(), digests.size() * sizeof(uint64_t));
+}
+
+// The layouts of many tensors that seldom change. It borrows their tuple, as a Snapshot does its list.
+class Layouts {
+ public:
+  explicit Layouts(nb::tuple tensors) : tensors_(tensors) {
+    Fields in(tensors, false);
+    for (nb::handle tensor : tensors) digests_.push_back(digest(in, true)), records_.emplace_back(tensor);
+  }
+
+  bool have_changed(bool expects_lazy_copies) const {
+    Fields in(nb::borrow<nb::tuple>(tensors_), false);
+    for (size_t i = 0; i < digests_.size(); ++i) {
+      if (i + 4 < records_.size()) records_[i + 4].fetch();
+      if (digest(in, expects_lazy_copies) != digests_[i]) return true;
+    }
+    return false;
+  }
+
+ private:
+  nb::handle tensors_;
+  std::vector<uint64_t> digests_;
+  std::vector<Records> records_;
+};
 
 // Whether each object has the class in the same place of `kinds`.
 bool have_types(nb::list objects, nb::list kinds) {
@@ -111,7 +135,8 @@ bool have_types(nb::list objects, nb::list kinds) {
 
 void bind_snapshot(nb::module_& module) {
   nb::class_<Snapshot>(module, "Snapshot").def(nb::init<nb::list>()).def("first_change", &Snapshot::first_change);
-  module.def("layouts", layouts, nb::arg("tensors"), nb::arg("expects_lazy_copies") = true);
+  nb::class_<Layouts>(module, "Layouts").def(nb::init<nb::tuple>()).def("have_changed", &Layouts::have_changed);
+  module.def("layouts", layouts);
   module.def("have_types", have_types);
 }
 

@@ -47,8 +47,8 @@ class Watch:
         self._entries: list[tuple[Any, ...]] = []
         self._tensors: list[Tensor] = []
         self._has_lazy_copies = False
-        # A snapshot borrows from its entries, so they are kept beside it.
-        self._frozen: list[tuple[Any, list[Any], tuple[Tensor, ...], bytes]] = []
+        # A snapshot and its layouts borrow the entries and the tensors, so those are kept beside them.
+        self._frozen: list[tuple[Any, list[Any], tuple[Tensor, ...], Any]] = []
         self._seen: set[Any] = {id(model), id(ignored)}
         hooks = (
             torch.nn.modules.module._global_forward_hooks,
@@ -64,13 +64,13 @@ class Watch:
         if entries or tensors:
             native = _extension.module
             self._has_lazy_copies |= any(map(_is_lazy_copy, tensors))
-            self._frozen.append((native.Snapshot(entries), entries, tensors, native.layouts(tensors)))
+            self._frozen.append((native.Snapshot(entries), entries, tensors, native.Layouts(tensors)))
 
     def has_changed(self, is_midway: bool = False) -> bool:
         """Programs seldom copy weights between two steps, so `is_midway` saves the time of looking for that."""
         looks = self._has_lazy_copies or not is_midway
-        for snapshot, _, tensors, layouts in self._frozen:
-            if snapshot.first_change() >= 0 or _extension.module.layouts(tensors, looks) != layouts:
+        for snapshot, _, _, layouts in self._frozen:
+            if snapshot.first_change() >= 0 or layouts.have_changed(looks):
                 return True
         for read, value, held in self._opaque:
             if len(now := read(value)) != len(held) or any(map(operator.is_not, now, held)):
