@@ -18,7 +18,7 @@ import transformers
 from benchmarks import checkpoints, ggml, harness
 
 TITLE = "Beside llama.cpp"
-HERE, UPSTREAM, ROUNDS = Path(__file__).parent, ggml.FOLDER.parents[2], 2
+HERE, UPSTREAM = Path(__file__).parent, ggml.FOLDER.parents[2]
 # By name: the checkpoint's dtype, offroad's options, and llama.cpp's format.
 FORMATS = {
     "bf16": (torch.bfloat16, [], "BF16"),
@@ -28,6 +28,8 @@ FORMATS = {
 }
 # By name: the batch, the prompt's tokens, and the steps to decode.
 STEPS = {"prefill": (1, 512, 0), "decode": (1, 16, 32), "batch-8": (8, 16, 32), "after-4096": (1, 4096, 32)}
+# A decode is over in a fraction of a second, so a busy neighbour can spoil several turns in a row.
+TURNS = dict.fromkeys(STEPS, 2) | {"decode": 9}
 
 
 def _ask(process, step):
@@ -54,7 +56,7 @@ def _race(folder, options, files, steps):
         for side in sides:
             _ask(side, (1, 16, 8))
         for step in steps:
-            rounds = [[_ask(side, STEPS[step]) for side in sides] for _ in range(ROUNDS + (step == "decode"))]
+            rounds = [[_ask(side, STEPS[step]) for side in sides] for _ in range(TURNS[step])]
             yield [min(times) for times in zip(*rounds, strict=True)]
 
 
