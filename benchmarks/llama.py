@@ -28,8 +28,8 @@ FORMATS = {
 }
 # By name: the batch, the prompt's tokens, and the steps to decode.
 STEPS = {"prefill": (1, 512, 0), "decode": (1, 16, 32), "batch-8": (8, 16, 32), "after-4096": (1, 4096, 32)}
-# A decode is over in a fraction of a second, so a busy neighbour can spoil several turns in a row.
-TURNS = dict.fromkeys(STEPS, 2) | {"decode": 9}
+# A busy neighbour can spoil several turns in a row, so the shorter steps take more.
+TURNS = dict.fromkeys(STEPS, 2) | {"prefill": 4, "decode": 9}
 
 
 def _ask(process, step):
