@@ -4,7 +4,7 @@ import ast
 import functools
 import linecache
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType
 
 from offroad.base import options, report
@@ -35,7 +35,7 @@ def _first_line(frame: FrameType) -> int:
     return 0 if frame.f_code.co_name == "<module>" else frame.f_code.co_firstlineno
 
 
-def _own_frames(origin: FrameType) -> Iterator[FrameType]:
+def own_frames(origin: FrameType) -> Iterator[FrameType]:
     """This frame, and the program's above it. A framework's catch-all, as in a web server, is no fallback."""
     yield origin
     packages, has_met_program = {callers.package(origin)}, callers.runs_program(origin)
@@ -49,6 +49,25 @@ def _own_frames(origin: FrameType) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def catcher(
+    frames: Iterable[FrameType],
+    errors: Collection[str],
+    file_of: Callable[[FrameType], str] = callers.file_of,
+) -> tuple[FrameType, handlers.Guard, ast.ExceptHandler] | None:
+    """The first handler in these frames that catches such an error, and raises no other."""
+    for frame in frames:
+        for guard in _guards(file_of(frame)) if frame.f_code.co_exceptiontable else ():
+            # A function that is defined inside a `try` does not run inside it.
+            if frame.f_lineno not in guard.lines or guard.lines.start < _first_line(frame):
+                continue
+            if (handler := guard.handler_of(errors, frame.f_globals)) is None:
+                continue
+            if not (raised := syntax.raised_by(handler.body)):
+                return frame, guard, handler
+            errors = errors if raised in ("Exception", handler.name) else (raised,)
+    return None
+
+
 def is_caught(
     origin: FrameType, errors: Collection[str], far: bool = True, is_question: bool = False
 ) -> bool:
@@ -56,31 +75,23 @@ def is_caught(
     global expects_cudas_build
     if options.device != "auto":
         return False
-    for frame in _own_frames(origin) if far else (origin,):
-        filename, line = callers.file_of(frame), frame.f_lineno
-        for guard in _guards(filename) if frame.f_code.co_exceptiontable else ():
-            # A function that is defined inside a `try` does not run inside it.
-            if line not in guard.lines or guard.lines.start < _first_line(frame):
-                continue
-            if (handler := guard.handler_of(errors, frame.f_globals)) is None:
-                continue
-            if raised := syntax.raised_by(handler.body):
-                errors = errors if raised in ("Exception", handler.name) else (raised,)
-            elif not callers.runs_program(frame) or _is_fallback(origin, frame, guard, handler, is_question):
-                reason = f"{filename}:{line} has its own way without CUDA; name a device to redirect it"
-                report.event("redirect.fallback", "skipped", reason, report.ATTENTION)
-                expects_cudas_build = guard.handler_of(("AssertionError",), frame.f_globals) is None
-                if callers.runs_program(frame):
-                    advice.note_refusal(frame)
-                return True
-            else:
-                return False
-    return False
+    if (found := catcher(own_frames(origin) if far else (origin,), errors)) is None:
+        return False
+    frame, guard, handler = found
+    if callers.runs_program(frame) and not _is_fallback(origin, frame, guard, handler, is_question):
+        return False
+    where = f"{callers.file_of(frame)}:{frame.f_lineno}"
+    reason = f"{where} has its own way without CUDA; name a device to redirect it"
+    report.event("redirect.fallback", "skipped", reason, report.ATTENTION)
+    expects_cudas_build = guard.handler_of(("AssertionError",), frame.f_globals) is None
+    if callers.runs_program(frame):
+        advice.note_refusal(frame)
+    return True
 
 
 def survives_import_error(origin: FrameType) -> bool:
     """Whether the program, or a library through which it imports, would carry on without the module."""
-    own = set(_own_frames(origin))
+    own = set(own_frames(origin))
     for frame, _ in traceback.walk_stack(origin):
         is_library = callers.package(frame) in (
             "torch",
@@ -131,7 +142,7 @@ def _is_fallback(
 
 def _loses_no_work(origin: FrameType, catching: FrameType, end: int) -> bool:
     """Whether all that the error would skip is about the device."""
-    for frame in _own_frames(origin):
+    for frame in own_frames(origin):
         skipped = [each for each in _remaining(frame) if frame is not catching or each.lineno < end]
         if not handlers.only_places(skipped, but=frame is not origin):  # a caller has one call under way
             return False
@@ -152,7 +163,7 @@ def _has_work_left(origin: FrameType, end: int) -> bool:
     """After the guard in this frame, or in one of its callers."""
     return any(
         not handlers.is_idle(statement)
-        for frame in _own_frames(origin)
+        for frame in own_frames(origin)
         for statement in _remaining(frame)[1:]
         if frame is not origin or statement.lineno >= end
     )

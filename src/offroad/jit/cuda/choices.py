@@ -3,7 +3,7 @@
 import ast
 import functools
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from types import FrameType
 
 from offroad.base import report
@@ -16,32 +16,17 @@ def file_of(frame: FrameType) -> str:
     return frame.f_globals.get("__file__", file) if file == "<string>" else file
 
 
-def own_frames(origin: FrameType) -> list[FrameType]:
-    return list(fallbacks._own_frames(origin))
-
-
-def has_own_path(frames: Iterable[FrameType], errors: Collection[str]) -> bool:
+def has_own_path(frames: list[FrameType], errors: Collection[str]) -> bool:
     """Whether one of these frames catches the failure and carries on."""
-    for depth, frame in enumerate(frames):
-        tree = fallbacks.tree_of(file_of(frame))
-        first = 0 if frame.f_code.co_name == "<module>" else frame.f_code.co_firstlineno
-        for guard in reversed(list(handlers.guards(tree))):
-            if frame.f_lineno not in guard.lines or guard.lines.start < first:
-                continue
-            if (handler := guard.handler_of(errors, frame.f_globals)) is None:
-                continue
-            if raised := syntax.raised_by(handler.body):
-                errors = errors if raised in ("Exception", handler.name) else (raised,)
-            elif _carries_on(frame, depth, tree, guard, handler):
-                where = f"{file_of(frame)}:{frame.f_lineno}"
-                reason = (
-                    f"{where} has its own way without its CUDA extension, so offroad does not supply that"
-                )
-                report.event(f"redirect.extensions.{where}", "skipped", reason, report.ATTENTION)
-                return True
-            else:
-                return False
-    return False
+    if (found := fallbacks.catcher(frames, errors, file_of)) is None:
+        return False
+    frame, guard, handler = found
+    if not _carries_on(frame, frames.index(frame), fallbacks.tree_of(file_of(frame)), guard, handler):
+        return False
+    where = f"{file_of(frame)}:{frame.f_lineno}"
+    reason = f"{where} has its own way without its CUDA extension, so offroad does not supply that"
+    report.event(f"redirect.extensions.{where}", "skipped", reason, report.ATTENTION)
+    return True
 
 
 def _carries_on(

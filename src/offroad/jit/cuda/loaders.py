@@ -1,6 +1,7 @@
 """Takes over torch.utils.cpp_extension for CUDA sources, and answers the questions that loaders ask."""
 
 import atexit
+import dataclasses
 import functools
 import inspect
 import os
@@ -20,13 +21,13 @@ import torch
 
 from offroad.base import ledger, options
 from offroad.jit.cuda import choices, cpu_kernels
-from offroad.redirect import callers, target
+from offroad.redirect import callers, fallbacks, target
 from offroad.redirect.swaps import Function, Swaps
 
 REASON = "the program's CUDA extensions are built for the CPU"
 
 _FAILURES = ("OSError", "EnvironmentError", "RuntimeError")
-_LIBRARY = re.compile(rb"\bTORCH_LIBRARY\(\s*([a-z_]\w*)")
+_LIBRARY = re.compile(rb"\b(?:STABLE_)?TORCH_LIBRARY\(\s*([a-z_]\w*)")
 _NVCC = """\
 #!/bin/sh
 case "$1" in -V|--version)
@@ -60,7 +61,7 @@ def is_ours_to_build(frame: FrameType | None) -> bool:
         frame is not None
         and target.enabled
         and target.kind() == "cpu"
-        and not choices.has_own_path(choices.own_frames(frame), _FAILURES)
+        and not choices.has_own_path(list(fallbacks.own_frames(frame)), _FAILURES)
     )
 
 
@@ -199,14 +200,13 @@ def _load(given: dict[str, Any], sources: list[str]) -> Any:
     versions = _loaded.setdefault(name, {})
     namespaces: set[str] = set()
     try:
-        units = extension.describe(name, *recipe).units
-        texts = [text for unit in units for text in unit.reach()[0].values()]
-        namespaces = {each.decode() for text in texts for each in _LIBRARY.findall(text)}
+        described = extension.describe(name, *recipe)
+        namespaces = {each.decode() for text in described.texts for each in _LIBRARY.findall(text)}
         for namespace in namespaces:
             ledger.undo_within(f"redirect.extensions.torch.ops.{namespace}")
-        if (key := repr((texts, recipe[-1], is_module))) not in versions:
+        if (key := repr((described.texts, described.link, is_module))) not in versions:
             unique = f"{name}_v{len(versions)}" if versions else name  # as torch names them
-            library = build.library(extension.describe(unique, *recipe))
+            library = build.library(dataclasses.replace(described, name=unique))
             versions[key] = loading.as_module(unique, library) if is_module else loading.as_operators(library)
         result = versions[key]
     except Refusal as why:
