@@ -20,6 +20,7 @@ PROGRAM = f"""
 
     llm = LLM(sys.argv[1], enforce_eager=sys.argv[2] == "eager", max_model_len=64, max_num_batched_tokens=64,
               max_num_seqs=8)
+    torch.manual_seed(0)  # which settles exact ties
     sampling = SamplingParams(temperature=1e-4, max_tokens={NEW_TOKENS}, ignore_eos=True)
     print(json.dumps([result["token_ids"] for result in llm.generate({PROMPTS}, sampling, use_tqdm=False)]))
 """

@@ -6,6 +6,7 @@ from support.processes import UPSTREAM, hosted
 def test_device_map(tmp_path):
     source = """
         import torch, transformers
+        torch.manual_seed(0)
         config = transformers.LlamaConfig(
             vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
         )

@@ -103,6 +103,7 @@ def test_flash_attn_that_imports(tmp_path):
                 golden.check(path, find=pkgutil.resolve_name)
         assert {row["status"] for row in offroad.report()["patches"]} == {"applied"}
 
+        torch.manual_seed(0)
         qkv, mask = torch.randn(2, 7, 3, 2, 16), torch.rand(2, 7) < 0.6
         for options in ({}, {"interleaved": True, "scale_base": 32}):
             ours = offroad.resolve("flash_attn.layers.rotary.RotaryEmbedding")(8, **options)
@@ -135,6 +136,7 @@ def test_causal_conv1d_and_fla(tmp_path, paths, kept):
         for path in golden.cases("recurrent"):
             if path.name.startswith(("pkg", "fla")):
                 golden.check(path, find=pkgutil.resolve_name)
+        torch.manual_seed(0)
         x, z = torch.randn(2, 3, 8)
         want = torch.rms_norm(x, [8], eps=1e-5) * z * z.sigmoid()
         torch.testing.assert_close(FusedRMSNormGated(8)(x, z), want)

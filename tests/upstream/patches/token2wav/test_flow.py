@@ -16,6 +16,7 @@ def assert_close(got, want):
 
 @pytest.fixture(scope="module")
 def flow():
+    torch.manual_seed(0)
     return vocoders.flow(depth=2)
 
 
