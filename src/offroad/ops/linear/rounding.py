@@ -1,7 +1,5 @@
 """Rounds weights to 8 or 4 bits."""
 
-import mmap
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -9,11 +7,11 @@ import torch
 from torch import Tensor
 
 from offroad.base.errors import InputError
+from offroad.ops import _pages
 from offroad.ops._checks import FLOATS
 from offroad.ops.linear.call import BLOCK, GROUP, GROUPS, count_groups, is_int4, multiplier_shifts
 
 _ITEMS_AT_ONCE = 1 << 18  # so that the fp32 copies stay in cache
-_HUGE = 4 << 20
 _LARGEST_MULTIPLIER = 127  # more would overflow the native kernel's sums
 
 
@@ -85,7 +83,7 @@ def rounded(weight: Tensor, bits: int, grouped: bool = True) -> Quantized:
     """Groups give 8 bits a quarter of the squared error, for half a bit more."""
     outputs, depth = weight.shape
     groups = count_groups(depth) if bits == 4 else -(-depth // BLOCK)
-    codes = _new_codes(outputs, depth if bits == 8 else groups * GROUP // 2, weight.device)
+    codes = _pages.empty((outputs, depth if bits == 8 else groups * GROUP // 2), torch.int8, weight.device)
     scales = weight.new_empty(outputs, dtype=torch.float32)
     kind = torch.int16 if bits == 4 else torch.int32
     multipliers = weight.new_empty((outputs, groups), dtype=kind) if grouped else None
@@ -100,16 +98,6 @@ def rounded(weight: Tensor, bits: int, grouped: bool = True) -> Quantized:
             parts = _to_4_bits(values, groups) if bits == 4 else _to_8_bits(values)
             codes[rows], scales[rows], multipliers[rows] = parts
     return Quantized(codes, scales, multipliers, (outputs, depth))
-
-
-def _new_codes(rows: int, width: int, device: torch.device) -> Tensor:
-    """On huge pages where there are any, which stream about 5% faster."""
-    if device.type != "cpu" or rows * width < _HUGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty((rows, width), dtype=torch.int8, device=device)
-    memory = mmap.mmap(-1, rows * width, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.int8).view(rows, width)
 
 
 def _divided(values: Tensor, steps: Tensor) -> Tensor:
