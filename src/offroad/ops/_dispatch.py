@@ -1,5 +1,6 @@
 """Chooses a back end for each call of an op, and counts the calls."""
 
+import operator
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ CallT = TypeVar("CallT", bound=tuple[Any, ...])
 
 # An op's outputs. One that was not asked for is None.
 Results = tuple[Any, ...]
+
+BY_NAME: dict[str, "Op[Any]"] = {}
 
 
 def state_and_out(call: Any) -> tuple[Tensor, ...]:
@@ -55,6 +58,7 @@ class Op(Generic[CallT]):
         self._writable_bits = sum(1 << self.call_type._fields.index(name) for name in self.writable)  # type: ignore[attr-defined]
         self.part_of = self.part_of or self.name
         self._traceable = _library.Traceable(self)
+        BY_NAME[self.name] = self
 
     def __call__(self, call: CallT) -> Results:
         # Tracers cannot see through raw pointers, so they are shown a torch.library op.
@@ -111,6 +115,11 @@ class Op(Generic[CallT]):
             _increment_version(written)
         return outcome
 
+    def copies_an_input(self, call: CallT) -> bool:
+        """Whether `run_native` would, so that the bare kernel cannot take this call."""
+        apart = self._apart_from(self.written(call), call, _extension.module.overlapping)
+        return any(map(operator.is_not, call, apart))
+
     def _apart_from(self, written: tuple[Tensor, ...], call: CallT, overlapping: Callable[..., int]) -> CallT:
         """A kernel reads as it writes, so it gets a copy of an input that shares memory with what is written."""
         shared = overlapping(call, written)
@@ -120,7 +129,9 @@ class Op(Generic[CallT]):
 
         def needs_copy(at: int, value: Any) -> bool:
             if self._writable_bits >> at & 1:  # a state that this call only reads is an input
-                return not any(value is target for target in written)
+                # By its place, since one tensor may be given for two fields.
+                marked = tuple.__new__(self.call_type, (*call[:at], ..., *call[at + 1 :]))
+                return not any(target is ... for target in self.written(marked))  # type: ignore[comparison-overlap, unused-ignore]
             return not (at == 0 and _is_same_view(value, out))
 
         fields = (
