@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from offroad.ops.attention import attention
 from offroad.ops.conv1d import conv1d
+from offroad.ops.delta_rule import delta_rule
 from offroad.ops.linear import linear
 from offroad.speedups.steps.program import Program
 from offroad.speedups.steps.recorder import record
@@ -211,3 +212,45 @@ def test_a_weight_whose_storage_moves_or_is_freed_between_replays():
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed"):
         program.run()
+
+
+@pytest.mark.parametrize("shared", ["state", "the same state", "key"])
+def test_an_input_that_lies_in_the_output_is_read_first(shared):
+    def step(q, k, v, g, beta, state):
+        out = (k if shared == "key" else state).clone()
+        k, state = (out, state.clone()) if shared == "key" else (k, out)
+        if shared == "state":
+            out = out.transpose(1, 2)
+        return delta_rule(q, k, v, -g, beta, l2norm=True, state=state, out=out)[0]
+
+    def make():
+        return [torch.rand(1, 16, 16, *last) for last in ([16], [16], [16], [], [], [16])]
+
+    q, k, v, g, beta, state = fresh = make()
+    want = delta_rule(q, k, v, -g, beta, l2norm=True, state=state)[0]
+    assert_close(step(*fresh), want)
+    assert_close(replayed(step, make(), fresh)[0], want)
+
+
+def test_a_lazy_copy_of_what_a_call_writes_and_a_loop_then_reads():
+    x, weight, total = torch.randn(1, 64), torch.randn(64, 64), torch.zeros(64)
+
+    def step():
+        product = F.linear(x, weight)
+        return product, product * 2, total.addcmul_(x[0], x[0]) * 2
+
+    (product, doubled, doubled_total), nodes = record(step, [total])
+    program = Program(nodes)
+    for _ in range(2):
+        kept, before = [product._lazy_clone(), total._lazy_clone()], [product.clone(), total.clone()]
+        x.normal_()
+        program.run()
+        assert_close((doubled, doubled_total, kept), (product * 2, total * 2, before), atol=0, rtol=0)
+
+
+def test_a_loop_over_part_of_a_memory_beyond_two_gigabytes():
+    tail, x = torch.empty(2**29 + 64)[-8:], torch.randn(8)  # the rest takes no pages
+    program = Program(record(lambda: tail.copy_(x), [tail])[1])
+    x.normal_()
+    program.run()
+    assert torch.equal(tail, x)

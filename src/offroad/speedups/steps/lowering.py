@@ -49,15 +49,7 @@ def _called(node: Node) -> Call:
         return Call("", (), op._op, args, kwargs, results)
     # An op returns an empty tensor for a result that was not asked for.
     wanted = tuple(None if x is None or 0 in x.shape else x for x in results)
-    kernel = "" if _reads_what_it_writes(node) else op._opname.removesuffix("_update")
-    return Call(kernel, args, op, args, kwargs, wanted)
-
-
-def _reads_what_it_writes(node: Node) -> bool:
-    """The op then copies that input first, which its bare kernel would not."""
-    written = [view for view in written_by(*node[:3]) if view is not None]
-    inputs = [x for x in node.args if type(x) is View and x not in written]
-    return any(x.overlaps(target) for x in inputs for target in written)
+    return Call(op._opname.removesuffix("_update"), args, op, args, kwargs, wanted)
 
 
 def instructions(nodes: Iterable[Node]) -> list[Instruction]:

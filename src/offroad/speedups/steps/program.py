@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from offroad.base import process, report
-from offroad.ops import _extension
+from offroad.ops import _dispatch, _extension
 from offroad.speedups.steps import lowering
 from offroad.speedups.steps.loops import Loop
-from offroad.speedups.steps.trace import Memory, Node, View, found, mapped
+from offroad.speedups.steps.trace import Memory, Node, View, changed_by, found, mapped
 
 _ALIGNMENT = 64
+_LONGEST_AXIS = 2**31 - 1  # that the native module takes
 _REPORTED_AS = {"linears": "linear", "masked_attention": "attention", "delta_rule_prepare": "delta_rule"}
 
 
@@ -71,7 +72,8 @@ class Program:
             self._arena = torch.zeros(size, dtype=torch.int8, device="cpu").untyped_storage()
             self._tensors: dict[View, Tensor] = {}
             self._native = _extension.module.Program(deliver)
-            self._load(instructions)
+            instructions = list(map(self._checked, instructions))
+            self._load(instructions, [x.memory for node in nodes for x in changed_by(node)])
         calls = [each for each in instructions if not isinstance(each, Loop)]
         self._counts: Counter[tuple[str, str, str]] = Counter()
         for call in calls:
@@ -92,20 +94,25 @@ class Program:
             )
         return tensor
 
-    def _load(self, instructions: Sequence[lowering.Instruction]) -> None:
-        loops = [each for each in instructions if isinstance(each, Loop)]
-        written = [loop.operands[0].memory for loop in loops]
-        outside = [
-            x
-            for x in (*written, *(x.memory for loop in loops for x in loop.operands))
-            if x.storage is not None
-        ]
-        numbers = {memory: number for number, memory in enumerate(dict.fromkeys([_ARENA, *outside]))}
-        self._written = 1 + len(set(written).intersection(outside))
-        whole = [View(x, torch.int8, 0, (x.nbytes or 1,), (1,)) for x in numbers if x is not _ARENA]
+    def _checked(self, each: lowering.Instruction) -> lowering.Instruction:
+        """Leaves a call to its op if that would first copy an input, which the bare kernel does not."""
+        if isinstance(each, Loop) or (op := _dispatch.BY_NAME.get(each.kernel)) is None:
+            return each
+        if not op.written(call := op.call_type(*each.fields)):
+            return each
+        return each._replace(kernel="") if op.copies_an_input(mapped(call, View, self._tensor)) else each
+
+    def _load(self, instructions: Sequence[lowering.Instruction], changed: Sequence[Memory]) -> None:
+        # Loops are given their addresses as a run starts. A lazy copy moves when it is first written, even by a
+        # call, so all that will be written is made to move then.
+        written = dict.fromkeys(x for x in changed if x.storage is not None and x.nbytes)
+        used = (x.memory for each in instructions if isinstance(each, Loop) for x in each.operands)
+        outside = written | dict.fromkeys(x for x in used if x.storage is not None)
+        numbers = {memory: number for number, memory in enumerate(outside, 1)}
+        self._written = 1 + len(written)
         self._buffers = (
-            View(_ARENA, torch.int8, 0, (len(self._arena),), (1,)).on(self._arena),
-            *map(self._tensor, whole),
+            View(_ARENA, torch.int8, 0, (min(len(self._arena), _LONGEST_AXIS),), (1,)).on(self._arena),
+            *(self._tensor(View(x, torch.int8, 0, (1,), (1,))) for x in outside),
         )
         kinds = {kind: number for number, kind in enumerate(_extension.module.LOOPS)}
         for each in instructions:

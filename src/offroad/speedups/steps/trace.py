@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from offroad.ops._extents import Extent, extent, overlap
-
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -61,13 +59,6 @@ class View:
         shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
         return self.laid_out(shape, strides)
 
-    def overlaps(self, other: "View") -> bool:
-        """Whether the two reach into each other, from first byte to last."""
-        return self.memory is other.memory and overlap(self._extent(), other._extent())
-
-    def _extent(self) -> Extent:
-        return extent(self.offset, self.shape, self.strides, self.dtype.itemsize)
-
     def resized(self, axis: int, size: int) -> "View":
         return replace(self, shape=(*self.shape[:axis], size, *self.shape[axis + 1 :]))
 
@@ -108,6 +99,12 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
         return []
     arguments = enumerate(op._schema.arguments)
     return [args[i] if i < len(args) else kwargs.get(each.name) for i, each in arguments if each.is_write]
+
+
+def changed_by(node: Node) -> Iterator[View]:
+    """All that a node may write. A function that is no operator may write any argument."""
+    is_known = isinstance(node.op, torch._ops.OpOverload)
+    return found((written_by(*node[:3]) if is_known else node[1:3], node.results), View)
 
 
 class Trace:
