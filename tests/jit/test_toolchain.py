@@ -54,6 +54,8 @@ def test_a_folder_that_others_can_write_to_is_not_used():
 def test_a_failed_build_says_why():
     with pytest.raises(toolchain.BuildError, match=r"compiler failed.*undeclared_name"):
         answer("undeclared_name")
+    with pytest.raises(toolchain.BuildError, match=r"undefined reference to .absent"):
+        toolchain.load('[[gnu::visibility("hidden")]] int absent(); int f() { return absent(); }', [])
 
 
 def test_doctor_shows_and_clears_the_cache():

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 from offroad.jit import cache
 
 _MOST_SECONDS = 300
+_ERROR = re.compile(r"undefined reference.*|^.*error:.*|^.*ld: .*[^:\n]$", re.MULTILINE)
 _FOR_THIS_CPU = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
 
 
@@ -69,7 +71,7 @@ def run(*arguments: str, source: str = "", command: Sequence[str] = (), seconds:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"the C++ compiler did not finish ({type(error).__name__})") from None
     if done.returncode:
-        errors = [line for line in done.stderr.splitlines() if "error:" in line or "ld: " in line]
+        errors = _ERROR.findall(done.stderr)
         raise BuildError(
             f"the C++ compiler failed ({errors[0][:400] if errors else f'exit {done.returncode}'})",
             done.stderr,

@@ -1,6 +1,7 @@
 #include <cooperative_groups.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <thrust/tuple.h>
 
 #include <cub/cub.cuh>
 
@@ -259,4 +260,81 @@ KERNEL(through_the_first_row, 1, 2) {
   float matrix[2][4];
   for (int k = 0; k < x[8]; ++k) matrix[0][k] = k;
   if (t < 2 and threadIdx.y == 0) x[t] = matrix[1][int(x[3])];
+}
+
+// nvcc lets a function lack its `return`.
+__device__ int put_one(float* x, int t) {
+  if (t < 2) x[t] = -1;
+}
+KERNEL(no_return, 1, 4) { put_one(x, t); }
+
+struct Counter {
+  int last;
+  __device__ int next() { return ++last; }
+};
+struct Point {
+  float x, y;
+  __device__ Point(float x, float y) : x(x), y(y) {}
+};
+KERNEL(from_the_left, 1, 1) {
+  const float* p = x + 100;
+  Counter counter{0};
+  float3 a = make_float3(*p++, *p++, 0);
+  Point b(counter.next(), counter.next()), c = Point(p[t++], p[t++]);
+  x[0] = a.x, x[1] = a.y, x[2] = b.x, x[3] = b.y, x[4] = c.x, x[5] = c.y;
+}
+
+// A program's own, under names that C++20 or CUDA has too.
+template <class T>
+__device__ T lerp(T weight, T a, T b) { return a + weight * (b - a); }
+__device__ double lerp(double a, double b, double weight) { return a + weight * (b - a); }
+template <class T>
+__device__ void atomicMin(T* address, T value) { *address = 0; }
+KERNEL(namesakes, 1, 1) {
+  x[0] = lerp(0.5f, x[10], x[20]), x[1] = lerp(0., 8., 0.25);
+  atomicMin((int*)x + 9, __float_as_int(3));
+  x[2] = thrust::get<1>(thrust::make_tuple(1, x[7]));
+}
+
+KERNEL(edges, 1, 1) {
+  float nan = x[0] / x[0], one = x[1], tiny = one * 0x1p-30f;
+  half2 pair(one, 2);
+  int agree;
+  float results[] = {
+      float(__float2int_rn(nan)), float(__double2int_rn(nan)), float(__float2ll_rz(nan)),
+      __fadd_ru(one, tiny), __fsub_rz(one, tiny), __fadd_rn(one, tiny), __int2float_rd(-(1 << 24) - int(one)),
+      __float2half_ru(tiny), __float2half_rd(-tiny), __float2half_rd(70000 * one), __float2bfloat16_ru(-1.001f * one),
+      float(pair != half2(1, 3)), float(pair < half2(2, 3)), float(__vsubss4(0x8005, 0x0106)), float(__vadd4(0x01ff, 0x0102)),
+      float(__match_all_sync(1, one, &agree) + agree)};
+  for (int k = 0; k < 16; ++k) x[k] = results[k];
+}
+
+__constant__ float by_address[4];
+__global__ void read_by_address(float* x) { x[threadIdx.x] = by_address[threadIdx.x]; }
+CASE(symbol_by_address) {
+  const void* symbol = by_address;
+  cudaMemcpyToSymbol(symbol, x + 100, sizeof by_address);
+  read_by_address<<<1, 4>>>(x);
+}
+
+CASE(narrow_sums) {
+  bool flags[3000];
+  half ones[3000], sums[3000];
+  std::fill_n(flags, 3000, true), std::fill_n(ones, 3000, half(1));
+  size_t bytes;
+  cub::DeviceScan::InclusiveSum(x, bytes, flags, x, 3000);
+  cub::DeviceScan::InclusiveSum(x, bytes, ones, sums, 3000);
+  x[3000] = sums[2999];
+}
+
+// Memory that is reached through a table, a variable, or a pointer that lies outside it.
+__device__ float* kept;
+__global__ void gather(float** table, float* from_one) { table[0][0] = kept[0] + from_one[1]; }
+CASE(indirect_pointers) {
+  float **table, *a, *b;
+  cudaMalloc(&table, 8), cudaMalloc(&a, 4), cudaMalloc(&b, 4);
+  *table = x, *a = 3, *b = 4;
+  cudaMemcpyToSymbol(kept, &a, sizeof a);
+  gather<<<1, 1>>>(table, b - 1);
+  cudaFree(table), cudaFree(a), cudaFree(b);
 }

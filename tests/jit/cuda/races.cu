@@ -180,3 +180,15 @@ CASE(freed) {
   cudaFree(gone);
   fill<<<1, 1>>>(gone);
 }
+KERNEL(stepping_past_local, 1, 1) {
+  float local[4], *p = local;
+  for (int k = 0; k < x[8]; ++k) *p++ = k;
+  x[0] = local[int(x[3])];
+}
+__global__ void in_another_buffer_kernel(float* x, double index) { x[0] = x[int64_t(index)]; }
+CASE(in_another_buffer) {
+  float* all[2];
+  cudaMalloc(all, 256), cudaMalloc(all + 1, 256);
+  in_another_buffer_kernel<<<1, 1>>>(all[0], all[1] - all[0]);
+  cudaFree(all[0]), cudaFree(all[1]);
+}

@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support.processes import write
 
+from offroad.jit import toolchain
 from offroad.jit.cuda import build, extension, loading
+from offroad.jit.cuda.features import Refusal
 
 HERE = Path(__file__).parent
 R = np.arange(4096, dtype=np.float32)
@@ -60,6 +63,16 @@ FEATURES = {
     "any_group": with_(0, R[63::-1], 64, R[64:128].reshape(2, 32)[:, ::-1], 128, 2 * R[:64] - 50),
     "small_steps": with_(0, [5, 7, 7, 5, 16, 0]),
     "through_the_first_row": with_(0, [7, 7]),
+    "no_return": with_(0, [-1, -1]),
+    "from_the_left": with_(0, [100, 101, 1, 2, 102, 103]),
+    "namesakes": with_(0, [15, 2, 7], 9, 3),
+    "edges": with_(
+        *(0, [0, -(2**31), -(2.0**63), 1 + 2**-23, 1 - 2**-24, 1, -(2**24) - 2]),
+        *(7, [2**-24, -(2**-24), 65504, -1, 0, 1, 0x80FF, 0x0201, 2]),
+    ),
+    "symbol_by_address": with_(0, R[100:104]),
+    "narrow_sums": with_(0, R[:3000] + 1, 3000, 3000),
+    "indirect_pointers": with_(0, 7),
     "cub_scan": with_(0, (R[:256] * (R[:256] < 200)).cumsum()),
     "cub_collectives": with_(0, R[:96].cumsum() - R[:96], 96, [R[:90].sum(), 95, R[:96].sum(), 496]),
 }
@@ -97,6 +110,7 @@ ERRORS = {
     "wild_local": "out of bounds",
     "store_past_local": "writes past a local array or a variable at",
     "past_local_in_a_call": "writes past a local array or a variable at",
+    "stepping_past_local": "writes past a local array",
     "deep_recursion": "or its stack",
     "wide_shift": "shifts by a whole word or more at",
     "negative_to_unsigned": "an integer type that cannot hold it at",
@@ -114,6 +128,7 @@ if platform.machine() == "x86_64":  # Arm, like a GPU, does not trap
 
 
 # One test, so that only one of pytest's processes builds the library.
+@pytest.mark.filterwarnings("error:offroad")
 def test_kernels(run, subtests):
     for name, expected in (FEATURES | IN_LOCKSTEP).items():
         with subtests.test(name):
@@ -130,6 +145,9 @@ def test_kernels(run, subtests):
     for name, words in WARNINGS.items():
         with subtests.test(name), pytest.warns(RuntimeWarning, match=rf"{name}_kernel .* {words}.*races.cu:"):
             assert run(name)[1] == ""
+
+    with subtests.test("another buffer"), pytest.warns(RuntimeWarning, match="that it was not given"):
+        assert run("in_another_buffer")[1] == ""
 
     with subtests.test("freed memory"):
         assert "out of bounds" in run("freed")[1]
@@ -154,3 +172,18 @@ def test_kernels(run, subtests):
         np.testing.assert_array_equal(x[1024:2048], [*given[order], *(512 + order)])
         np.testing.assert_array_equal(x[2048:2560], R[512:1024].cumsum() - R[512:1024])
         assert x[3000] == 19
+
+
+def test_a_header_that_a_macro_names_is_not_forgotten(tmp_path):
+    source = '#define FILE "value.h"\n#include FILE\nextern "C" [[gnu::visibility("default")]] int f() { return VALUE; }'
+    for value in (1, 2):
+        write(tmp_path, {"a.cu": source, "value.h": f"#define VALUE {value}"})
+        built = build.library(extension.describe("a", [tmp_path / "a.cu"], [], [], []))
+        assert ctypes.CDLL(loading.as_operators(built)).f() == value
+
+
+def test_a_compiler_that_leaves_out_the_checks_is_refused(tmp_path, monkeypatch):
+    write(tmp_path, {"wrapper": 'exec g++ "$@" -fno-sanitize=thread', "a.cu": f"// {tmp_path}"})
+    monkeypatch.setattr(toolchain, "gcc", lambda: ("sh", str(tmp_path / "wrapper")))
+    with pytest.raises(Refusal, match="does not do -fsanitize=thread"):
+        build.library(extension.describe("unchecked", [tmp_path / "a.cu"], [], [], []))

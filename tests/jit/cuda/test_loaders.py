@@ -63,6 +63,22 @@ def test_a_program_with_its_own_way_keeps_it(tmp_path):
     assert "building" not in run(OFFROAD, "run", "program.py", cwd=tmp_path).stderr
 
 
+def test_a_setup_script_that_chooses_is_told_to_build(tmp_path):
+    script = """
+        import os, torch
+        from torch.utils.cpp_extension import CUDA_HOME, CUDAExtension
+        if CUDA_HOME is not None and (torch.cuda.is_available() or "TORCH_CUDA_ARCH_LIST" in os.environ):
+            print("optional", CUDAExtension("a", ["a.cu"])._offroad_is_optional)
+    """
+    write(tmp_path, {"setup.py": script, "a.cu": "", "env/bin/python": "", "env/b.cu": "cublasHandle_t h;"})
+    assert run(OFFROAD, "run", "setup.py", cwd=tmp_path).stdout == "optional True\n"
+    write(tmp_path, {"b.cpp": "Tensor nms_cpu(Tensor x) { return x; }"})
+    done = run(OFFROAD, "run", "setup.py", cwd=tmp_path)
+    assert (
+        not done.stdout and "b.cpp has kernels for the CPU; FORCE_CUDA=1 TORCH_CUDA_ARCH_LIST" in done.stderr
+    )
+
+
 def test_what_nvcc_builds_and_the_cpu_runs_is_left_alone(tmp_path):
     program = """
         import os, pytest, torch

@@ -48,6 +48,19 @@ def test_a_move_copies_the_hosts_memory():
     )
 
 
+def test_a_move_copies_what_was_made_without_a_device():
+    for arguments, is_copied in {
+        "{n}": True,
+        "{n}, torch::kLong": True,
+        "n, torch::TensorOptions().device(torch::kCPU)": True,
+        "{n}, x.options()": False,
+        "{n}, o": False,
+        "{n}, torch::device(torch::kCUDA)": False,
+    }.items():
+        text = rewritten(f"{{ auto h = torch::zeros({arguments}); f(h.to(x.device())); }}")
+        assert ("h.clone().to" in text) == is_copied, arguments
+
+
 def test_a_name_with_two_meanings_is_refused_only_if_the_host_uses_it():
     def merge(text):
         return merged(text.replace("ARCH", "800"), text.replace("ARCH", "0"), "\0")

@@ -30,7 +30,7 @@ def of_folder(sources: list[Path], root: Path) -> Iterator[tuple[Path, Finding]]
             if path.is_file():
                 files |= Unit(
                     path.resolve(), (), (first.parent.parent, first.parent.parent / "include")
-                ).reach()[0]
+                ).files
     lacking = [
         (root / file.relative_to(root.resolve()), finding)
         for file, text in files.items()

@@ -5,10 +5,12 @@ import hashlib
 import os
 import platform
 import re
+import shlex
 import sys
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,22 +21,25 @@ from offroad.jit.cuda.extension import Extension, Unit
 from offroad.jit.cuda.features import Refusal
 from offroad.jit.cuda.joining import joined
 from offroad.jit.cuda.rewrite import rewrite
-from offroad.jit.cuda.tokens import Source
+from offroad.jit.cuda.tokens import Source, is_programs, parts_of
 
 _HERE = Path(__file__).parent
 _MOST_SECONDS = 3600
 _REFUSED = b"refused: "
 _COMMON = ("-fPIC", "-w", "-pipe", "-fvisibility=hidden", "-fno-strict-aliasing", "-fcf-protection=none")
-# runtime/ answers the sanitizers' calls, and their own libraries are not linked.
+_COMMON += ("-fno-lto",)  # the link would drop the instrumentation
+# runtime/ answers the sanitizers' calls, and their own libraries are not linked. With `unreachable`, a function
+# that lacks its `return` returns, as it does with nvcc, and is not taken for one that never gets there.
 _FLAGS = (
     *(*_COMMON, "-std=gnu++20", "-O1", "-fwrapv", "-fno-thread-jumps", "-fpermissive"),
-    "-fsanitize=thread,shift-exponent,float-cast-overflow,object-size,bounds",
+    "-fsanitize=thread,shift-exponent,float-cast-overflow,object-size,bounds,unreachable",
+    "-fstack-protector-strong",
     "--param=tsan-instrument-func-entry-exit=0",
 )
 # Each check reads a thread-local. Arm does so this way by default.
 _FAST_TLS = ("-mtls-dialect=gnu2",) * (platform.machine() == "x86_64")
 _DECIDING = (
-    *("include/*/*", "runtime/*", "build.py", "device.py", "features.py"),
+    *("include/*/*", "runtime/*", "arguments.py", "build.py", "device.py", "features.py"),
     *("headers.py", "joining.py", "readings.py", "rewrite.py", "tokens.py"),
 )
 _IN_SHARED_HEADER = ("torch", "prelude", "core", "vectors", "maths", "half", "threads", "api", "launch")
@@ -48,7 +53,7 @@ _NEEDS_MORE_OF_TORCH = re.compile(r"error: .*\b(torch|autograd|nn|jit|Variable)\
 def why_not() -> str | None:
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         return "CUDA kernels run only on Linux, on x86-64 or 64-bit Arm"
-    return None if toolchain.gcc() else "there is no g++ of version 11 or later"
+    return None if toolchain.gcc() else "there is no g++ of version 11 or later, and Clang does not serve"
 
 
 @functools.cache
@@ -87,28 +92,41 @@ def library(extension: Extension) -> bytes:
     """From the cache if it can. It raises Refusal, and the cache keeps that too."""
     if why := why_not():
         raise Refusal(why)
-    reaches = {unit: unit.reach() for unit in extension.units}
-    contents = [(unit.path.name, list(files.values())) for unit, (files, _) in reaches.items()]
+    contents = [(unit.path.name, list(unit.files.values())) for unit in extension.units]
     linked = [Path(each).read_bytes() if os.path.isfile(each) else each for each in extension.link]
     key = _key(extension.name, contents, linked, made_for(), _digest(*_DECIDING))
     built = cache.read(key)
     if built is None:
+        _require_checks()
         _say(f"building the CUDA extension {extension.name} for the CPU; later runs will use the cache")
         with tempfile.TemporaryDirectory(prefix="offroad-") as folder:
-            build = _Build(extension, Path(folder), reaches)
+            build = _Build(extension, Path(folder))
             try:
                 built = build.run()
+            except Refusal as why:
+                built = _REFUSED + str(why).encode()
             except toolchain.BuildError as error:
                 built = _REFUSED + _explain(error).encode()
                 if not re.search(r":\d+:\d+: error:", error.output):  # the machine's fault, perhaps
                     raise Refusal(_explain(error)) from None
         # A file that is included through a macro is not in the key.
-        known = {file for files, _ in reaches.values() for file in files}
+        known = {file for unit in extension.units for file in unit.files}
         if all(file in known or file.is_relative_to(Path(folder).resolve()) for file in build.read):
             cache.keep(key, built)
     if built.startswith(_REFUSED):
         raise Refusal(built.removeprefix(_REFUSED).decode())
     return built
+
+
+def _require_checks() -> None:
+    """A wrapper, or a g++ that is built otherwise, could leave them out and say nothing."""
+    store, assembly = "void f(int* p) { *p = 1; }", ""
+    with suppress(toolchain.BuildError):
+        assembly = toolchain.run(*_FLAGS, "-S", "-o-", "-xc++", "-", source=store, command=toolchain.gcc())
+    if "__tsan_write4" not in assembly:
+        raise Refusal(
+            f"{shlex.join(toolchain.gcc())} does not do -fsanitize=thread, by which races are found"
+        )
 
 
 def _explain(error: toolchain.BuildError) -> str:
@@ -119,17 +137,9 @@ def _explain(error: toolchain.BuildError) -> str:
 
 
 class _Build:
-    def __init__(
-        self, extension: Extension, folder: Path, reaches: dict[Unit, tuple[dict[Path, bytes], bool]]
-    ) -> None:
+    def __init__(self, extension: Extension, folder: Path) -> None:
         self.extension, self.folder = extension, folder
-        self.needs_torch = {unit: needs for unit, (_, needs) in reaches.items()}
-        self.asks_for_the_gpu = {
-            unit: unit.is_cuda and any(b"__CUDA_ARCH__" in text for text in files.values())
-            for unit, (files, _) in reaches.items()
-        }
-        texts = (text for files, _ in reaches.values() for text in files.values())
-        self.needs_whole_torch = any(map(_BEYOND_THE_SHARED_HEADER.search, texts))
+        self.needs_whole_torch = any(map(_BEYOND_THE_SHARED_HEADER.search, extension.texts))
         self.read: set[Path] = set()
         headers.write(folder / "include")
         torchs = (_torch() / "include", _torch() / "include/torch/csrc/api/include")
@@ -141,15 +151,15 @@ class _Build:
         with ThreadPoolExecutor(int(jobs) if jobs.isdigit() and int(jobs) else _most_jobs()) as pool:
             runtime = pool.submit(self.runtime)
             libraries = []
-            if any(self.needs_torch.values()):
+            if any(unit.needs_torch for unit in self.extension.units):
                 self.shared_header()
                 libraries = [f"-L{_torch() / 'lib'}", "-lc10", "-ltorch", "-ltorch_cpu", "-ltorch_python"]
             objects = self.objects(pool)
         built = self.folder / "built.so"
         # The runtime comes first, so that it keeps its own copies of templates, which are not instrumented.
         # Files may each define a device function of one name, and have inlined it.
-        linking = ("-shared", "-s", "-Wl,--allow-multiple-definition", "-o", built, runtime.result())
-        _gcc(*linking, *objects, *libraries, *self.extension.link)
+        linking = ("-shared", "-s", "-Wl,--allow-multiple-definition,--wrap=__stack_chk_fail")
+        _gcc(*linking, "-o", built, runtime.result(), *objects, *libraries, *self.extension.link)
         return built.read_bytes()
 
     def runtime(self) -> Path:
@@ -181,7 +191,7 @@ class _Build:
     def objects(self, pool: ThreadPoolExecutor) -> list[Path]:
         units = self.extension.units
         texts = dict(zip(units, pool.map(self.preprocess, units), strict=True))
-        together = [unit for unit in units if self.needs_torch[unit]]
+        together = [unit for unit in units if unit.needs_torch]
         done = []
         if len(together) > 1 and (text := joined([texts[unit] for unit in together], str(headers.INCLUDE))):
             try:
@@ -201,13 +211,12 @@ class _Build:
         try:
             return self.compile(text, self.path(unit, ".o"))
         except toolchain.BuildError as error:
-            if not (self.needs_torch[unit] and _NEEDS_MORE_OF_TORCH.search(str(error))):
+            if not (unit.needs_torch and _NEEDS_MORE_OF_TORCH.search(str(error))):
                 raise
         return self.compile(self.preprocess(unit, whole_torch=True), self.path(unit, ".o"))
 
     def compile(self, text: str, output: Path, adds_typename: bool = False) -> Path:
         source, rewritten = Source(text, str(headers.INCLUDE)), output.with_suffix(".ii")
-        self.read.update(Path(file).resolve() for file in source.own_files if not file.startswith("<"))
         rewritten.write_text(rewrite(source, adds_typename), errors="surrogateescape")
         try:
             _gcc(*_FLAGS, "-fmax-errors=1", "-c", rewritten, "-o", output)
@@ -218,16 +227,16 @@ class _Build:
         return output
 
     def preprocess(self, unit: Unit, whole_torch: bool = False) -> str:
-        if not self.asks_for_the_gpu[unit]:
+        if not (unit.is_cuda and any(b"__CUDA_ARCH__" in text for text in unit.files.values())):
             return self.reading(unit, whole_torch)
         for_device = self.reading(unit, whole_torch, "#undef __host__")
         for_host = self.reading(unit, whole_torch, "#undef __host__", "#undef __CUDA_ARCH__")
         return readings.merged(for_device, for_host, str(headers.INCLUDE))
 
     def reading(self, unit: Unit, whole_torch: bool, *directives: str) -> str:
-        whole_torch |= self.needs_whole_torch and self.needs_torch[unit]
+        whole_torch |= self.needs_whole_torch and unit.needs_torch
         lines = [
-            '#include "shared.h"' if self.needs_torch[unit] else "#include <offroad/prelude.h>",
+            '#include "shared.h"' if unit.needs_torch else "#include <offroad/prelude.h>",
             *["#define OFFROAD_WHOLE_TORCH", "#include <torch/extension.h>"] * whole_torch,
             *["#define OFFROAD_CU"] * unit.is_cuda,
             "#include <offroad/source.h>",
@@ -245,7 +254,10 @@ class _Build:
         _gcc(
             *self.flags, *folders, "-E", "-fpch-preprocess", "-ftrack-macro-expansion=0", wrapper, "-o", text
         )
-        return text.read_text(errors="surrogateescape")
+        result = text.read_text(errors="surrogateescape")
+        files = {file for marker, file, _ in parts_of(result) if is_programs(marker, str(headers.INCLUDE))}
+        self.read.update(Path(file).resolve() for file in files if not file.startswith("<"))
+        return result
 
 
 def _most_jobs() -> int:

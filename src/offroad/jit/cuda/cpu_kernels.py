@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from offroad.jit.cuda.tokens import Source
@@ -27,12 +27,18 @@ def are_in_sources(sources: Iterable[str], flags: list[str]) -> bool:
     from offroad.jit.cuda import extension
 
     units = (extension.unit(Path(source).resolve(), flags) for source in sources)
-    return any(are_in(text) for unit in units for text in unit.reach()[0].values())
+    return any(are_in(text) for unit in units for text in unit.files.values())
+
+
+def files_of(folder: str) -> Iterator[Path]:
+    """A project's C++, without that of an environment inside it."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [each for each in folders if not Path(parent, each, "bin/python").exists()]
+        yield from filter(Path.is_file, (Path(parent, name) for name in names if name.endswith(_SUFFIXES)))
 
 
 def are_in_folder(folder: str) -> bool:
-    files = (path for path in Path(folder).rglob("*") if path.suffix in _SUFFIXES and path.is_file())
-    return any(are_in(path.read_bytes()) for path in files)
+    return any(are_in(path.read_bytes()) for path in files_of(folder))
 
 
 def are_in(text: bytes) -> bool:

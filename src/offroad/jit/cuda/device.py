@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 
-from offroad.jit.cuda import features
+from offroad.jit.cuda import arguments, features
 from offroad.jit.cuda.tokens import Source
 
 _BUILT_IN = ("threadIdx", "blockIdx", "blockDim", "gridDim")
@@ -30,6 +30,7 @@ class _Rewriter:
         self.declared: set[int] = set()  # the words `__shared__` that have been dealt with
         self.everywhere: dict[str, str] = {}  # shared variables outside any function, with their bindings
         self.in_scope: list[str] = []
+        self.functions: set[str] = set()  # the program's, for the device
         self.members = list(self.members_named_as_built_ins())
 
     def run(self) -> None:
@@ -102,6 +103,9 @@ class _Rewriter:
         parameters, used = set(s.words[start:body]), set(s.words[body:end])
         self.in_scope = [name for name in self.everywhere if name in used - parameters]
         self.body(body, "".join(self.everywhere[name] for name in self.in_scope))
+        if s.is_own(body):
+            arguments.keep_in_order(s, range(body, end), self.functions)
+            self.functions.update(s[i - 1] for i in s.walk(start, body) if s[i] == "(")
 
     def is_member(self, i: int) -> bool:
         s = self.source

@@ -1,5 +1,6 @@
 """What is to be built: an extension's sources and flags, as its loader gave them."""
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -32,20 +33,26 @@ class Unit:
     def is_cuda(self) -> bool:
         return self.path.suffix in (".cu", ".cuh")
 
-    def reach(self) -> tuple[dict[Path, bytes], bool]:
-        """The program's files that it may include, whatever the macros say, and whether any needs torch."""
-        files: dict[Path, bytes] = {}
-        needs_torch = False
-        pending = [(self.path, self.path.read_bytes() + "\n".join(("", *self.directives)).encode())]
-        for path, text in pending:
-            files[path] = text
-            for name in map(os.fsdecode, _INCLUDE.findall(text)):
-                needs_torch |= bool(_TORCH.fullmatch(name))
+    @functools.cached_property
+    def files(self) -> dict[Path, bytes]:
+        """The program's that it may include, whatever the macros say. Its own text ends with its directives."""
+        files = {self.path: self.path.read_bytes() + "\n".join(("", *self.directives)).encode()}
+        pending = [self.path]
+        for path in pending:
+            for name in _included_by(files[path]):
                 for found in ((folder / name).resolve() for folder in (path.parent, *self.folders)):
                     if found not in files and found.is_file():
                         files[found] = found.read_bytes()
-                        pending.append((found, files[found]))
-        return files, needs_torch
+                        pending.append(found)
+        return files
+
+    @functools.cached_property
+    def needs_torch(self) -> bool:
+        return any(_TORCH.fullmatch(name) for text in self.files.values() for name in _included_by(text))
+
+
+def _included_by(text: bytes) -> Iterator[str]:
+    return map(os.fsdecode, _INCLUDE.findall(text))
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,10 @@ class Extension:
     name: str  # of its module, without the package
     units: tuple[Unit, ...]
     link: tuple[str, ...]
+
+    @property
+    def texts(self) -> list[bytes]:
+        return [text for unit in self.units for text in unit.files.values()]
 
 
 def describe(

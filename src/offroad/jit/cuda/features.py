@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from offroad.jit.cuda.tokens import Source
 
 PTX = "inline PTX"
+# These are the standard library's, and all that there is of Thrust.
+THRUSTS_TUPLES = ("pair", "make_pair", "tuple", "make_tuple", "get", "tie")
 
 # A feature, the names that use it, and the headers that are of no use without it.
 _REFUSED = (
@@ -38,6 +40,8 @@ def uses(source: Source) -> Iterator[tuple[int, str]]:
     for i, word in enumerate(source.words):
         if (match := _NAMES.fullmatch(word)) and source.is_own(i):
             is_namespace = word.isalpha() and word.islower()
+            if word == "thrust" and source[i + 2] in THRUSTS_TUPLES:
+                continue
             if not is_namespace or source[i + 1] == "::" or source[i - 1] == "namespace":
                 yield i, _REFUSED[(match.lastindex or 1) - 1][0]
 

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from offroad.jit.cuda.features import THRUSTS_TUPLES
+
 INCLUDE = Path(__file__).with_name("include")
 
 _CUDA = """cuda cuda_runtime cuda_runtime_api cuda_fp16 cuda_bf16 cuda_fp8 cuda_profiler_api device_functions
@@ -10,7 +12,8 @@ _CUDA = """cuda cuda_runtime cuda_runtime_api cuda_fp16 cuda_bf16 cuda_fp8 cuda_
     curand_kernel mma"""
 _TORCHS_CUDA = """ATen/cuda/CUDAContext.h ATen/cuda/CUDAContextLight.h ATen/cuda/Exceptions.h ATen/cuda/CUDAUtils.h
     ATen/cuda/Atomic.cuh ATen/cuda/CUDABlas.h c10/cuda/CUDAGuard.h c10/cuda/CUDAStream.h c10/cuda/CUDAException.h
-    c10/cuda/CUDAFunctions.h c10/cuda/CUDAMacros.h THC/THC.h THC/THCAtomics.cuh"""
+    c10/cuda/CUDAFunctions.h c10/cuda/CUDAMacros.h c10/cuda/CUDACachingAllocator.h ATen/cuda/CUDAEvent.h
+    THC/THC.h THC/THCAtomics.cuh"""
 _CUB = """cub config util_arch util_debug util_namespace util_ptx util_type thread/thread_operators
     warp/warp_reduce warp/warp_scan block/block_load block/block_store block/block_reduce block/block_scan
     block/block_exchange block/block_raking_layout device/device_scan device/device_reduce
@@ -29,7 +32,12 @@ _STAND_INS = {
         f"torch/{name}.h": f"#ifdef OFFROAD_WHOLE_TORCH\n#include_next <torch/{name}.h>\n#endif"
         for name in _WHOLE_TORCH.split()
     },
-    "thrust/pair.h": "#include <utility>\nnamespace thrust { using std::pair, std::make_pair; }",
+    "torch/csrc/stable/accelerator.h": "#include <offroad/stable.h>",
+    **dict.fromkeys(
+        ("thrust/pair.h", "thrust/tuple.h"),
+        "#pragma GCC system_header\n"
+        f"namespace thrust {{ using {', '.join(f'std::{name}' for name in THRUSTS_TUPLES)}; }}",
+    ),
     **{
         f"thrust/{name}.h": ""
         for name in ("device_vector", "host_vector", "device_ptr", "execution_policy", "sort")

@@ -11,6 +11,8 @@ _GIVING_ADDRESSES = {
     *("data", "data_ptr", "const_data_ptr", "mutable_data_ptr", "storage", "accessor"),
     *("packed_accessor", "packed_accessor32", "packed_accessor64", "generic_packed_accessor"),
 }
+_TORCH = ("torch", "at")
+_FACTORIES = ("empty", "zeros", "ones", "full", "arange", "tensor")
 _ENUMS = ("DeviceType", "DispatchKey", "Backend")
 _NAMES_A_DEVICE = re.compile("cuda|dev|opt", re.IGNORECASE)
 
@@ -34,8 +36,11 @@ def rewrite(source: Source, adds_typename: bool = False) -> str:
             _address(s, i)
         elif is_member and s.is_own(i) and _goes_to_the_host(s, i):
             s.insert(s.partner[i + 1], ").clone(")
-        elif word == "from_blob" and s.is_own(i):
-            _blob(s, i)
+        elif is_member and s.is_own(i) and _is_a_device_index(s, i):
+            s.insert(s.start_of_operand(i), " ::offroad::device_index(")
+            s.replace(i + 2, "))")
+        elif (word == "from_blob" or word in _FACTORIES) and s.is_own(i) and _is_for_the_host(s, i):
+            _copy_when_moved(s, i)
         elif word == "checkAllSameGPU" and s.is_own(i):
             s.replace(i, "checkAllDefined")
         elif word == "__assert_fail":
@@ -60,11 +65,27 @@ def _goes_to_the_host(s: Source, i: int) -> bool:
     return s.reads(i, "cpu", "(", ")") or (s.reads(i, "to", "(") and s.reads(i + 3, "::", "kCPU", ")"))
 
 
-def _blob(s: Source, call: int) -> None:
+def _is_a_device_index(s: Source, i: int) -> bool:
+    is_named = s[i] in ("get_device", "get_device_index") or s.reads(i - 4, "device", "(", ")", ".", "index")
+    return is_named and s.reads(i + 1, "(", ")")
+
+
+def _is_for_the_host(s: Source, call: int) -> bool:
+    """Whether this call makes a tensor, and gives it no device."""
+    arguments = range(call + 1, s.after(call + 1))
+    spelling = s.spelling(arguments)
+    if s[call] == "from_blob":
+        return not ({"kCUDA", "CUDA"} & {s[i] for i in arguments} or ".options(" in spelling)
+    if s[call - 2] not in _TORCH or s[call + 1] != "(":
+        return False
+    may_be_options = s[arguments.stop - 3] in (",", ".", "->") and s.is_name(arguments.stop - 2)
+    names_one = _NAMES_A_DEVICE.search(spelling.replace("TensorOptions", ""))
+    return "kCPU" in spelling or not (may_be_options or names_one)
+
+
+def _copy_when_moved(s: Source, call: int) -> None:
     """A move to the device copies the host's memory, which may then change or be freed."""
     ends = [s.after(call + 1)]
-    if {"kCUDA", "CUDA"} & set(s.words[call : ends[0]]) or ".options(" in s.spelling(range(call, ends[0])):
-        return  # it is the device's already
     start = s.start_of_operand(call)
     if s[start - 1] == "=" and s[ends[0]] == ";":
         last = max(s.walk(ends[0]))
@@ -125,10 +146,13 @@ def _address(s: Source, name: int) -> None:
 def _device(s: Source, i: int, is_member: bool) -> None:
     """The CPU's tensors are the device's."""
     word = s[i]
-    if word == "kCUDA" or (word.endswith("CUDA") and s[i - 1] == "::" and s[i - 2] in _ENUMS):
+    is_in_scope = s[i - 2] in _ENUMS or (word == "CUDA" and s[i - 2] in _TORCH)
+    if word == "kCUDA" or (word.endswith("CUDA") and s[i - 1] == "::" and is_in_scope):
         s.replace(i, word.replace("CUDA", "CPU"))
     elif re.fullmatch(r'"cuda(:\d+)?"', word) and {s[i - 2], s[i - 3]} & {"Device", "device", "to"}:
         s.replace(i, '"cpu"')
+    elif word == '"CUDA"' and s[i - 4].startswith("STABLE_TORCH_LIBRARY_IMPL"):
+        s.replace(i, '"CPU"')
     elif s.reads(i - 2, "torch", "::", "cuda", "::"):
         s.replace(i - 2, "at")
     elif word == "cuda" and is_member and s.reads(i + 1, "(", ")"):

@@ -5,14 +5,17 @@ never shadows a real CUDA build, and setuptools installs it wherever that would 
 """
 
 import base64
+import functools
+import linecache
 import os
 import sys
+import traceback
 import zlib
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from offroad.jit.cuda import choices, cpu_kernels
+from offroad.jit.cuda import choices, cpu_kernels, features
 from offroad.redirect import callers, target
 from offroad.redirect.swaps import Function, Swaps
 
@@ -23,20 +26,53 @@ from offroad.jit.cuda.installed import load
 load(__name__, made_for={made_for!r}, is_optional={is_optional!r}, refusal={refusal!r}, packed={packed!r})
 """
 _MARK = "_offroad_is_optional"
+_TELLING = {"FORCE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "8.0"}
 
 
 def patch(swaps: Swaps, module: ModuleType) -> None:
-    swaps.wrap(module, "CUDAExtension", _marking)
+    swaps.wrap(module, "CUDAExtension", functools.partial(_marking, _tell_to_build(swaps)))
     command = vars(module).get("_BUILD_EXTENSION_CLASS") or module.BuildExtension
     swaps.wrap(command, "build_extensions", _building)
     swaps.wrap(command, "get_ext_filename", _naming)
 
 
-def _marking(original: Function) -> Function:
+def _tell_to_build(swaps: Swaps) -> bool:
+    """A script that would leave its extension out is told to build it, as on any machine without a GPU."""
+    files = (choices.file_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+    script = next((file for file in files if os.path.basename(file) == "setup.py"), None)
+    if script is None or "FORCE_CUDA" in os.environ or choices.build_is_forced() or target.kind() != "cpu":
+        return False
+    text = "".join(linecache.getlines(script))
+    if "CUDAExtension" not in text or not ("FORCE_CUDA" in text or choices.chooses_by_toolkit(script)):
+        return False
+    if why := _why_not_told(os.path.dirname(os.path.abspath(script))):
+        settings = " ".join(map("=".join, _TELLING.items()))
+        print(
+            f"offroad: {script} may leave out its CUDA kernels, and {why}; {settings} asks for them",
+            file=sys.stderr,
+        )
+        return False
+    os.environ.update(_TELLING)
+    for name in _TELLING:
+        swaps.on_undo(functools.partial(os.environ.pop, name, None))
+    return True
+
+
+def _why_not_told(folder: str) -> str | None:
+    for path in cpu_kernels.files_of(folder):
+        text = path.read_bytes()
+        if cpu_kernels.are_in(text):
+            return f"{path.name} has kernels for the CPU"
+        for _, feature in features.scan(text.decode("latin-1")):
+            return f"{path.name} uses {feature}"
+    return None
+
+
+def _marking(was_told: bool, original: Function) -> Function:
     def CUDAExtension(*args: Any, **kwargs: Any) -> Any:
         extension, frame = original(*args, **kwargs), callers.outside_torch()
         if target.kind() == "cpu" and not _runs_without_offroad(extension):
-            setattr(extension, _MARK, frame is not None and choices.is_optional(frame))
+            setattr(extension, _MARK, was_told or (frame is not None and choices.is_optional(frame)))
         return extension
 
     return CUDAExtension

@@ -27,6 +27,11 @@ def parts_of(text: str) -> list[tuple[str, str, str]]:
     return [(m, m.split('"')[1], part) for m, part in zip(markers, [first, *rest[1::2]], strict=True)]
 
 
+def is_programs(marker: str, ours: str) -> bool:
+    """Whether its file is neither a system header nor in our folder."""
+    return "3" not in marker.rpartition('"')[2] and not marker.split('"')[1].startswith(ours)
+
+
 class Source:
     """System headers without device code stay as they are, in the gaps between words."""
 
@@ -39,7 +44,7 @@ class Source:
         self._replaced: dict[int, str] = {}
         parts, read = parts_of(text), set()
         for marker, file, part in parts:
-            if "3" not in marker.rpartition('"')[2] and not file.startswith(ours) and part.strip():
+            if is_programs(marker, ours) and part.strip():
                 self.own_files.add(file)
             elif "__device__" in part or "__global__" in part or "/ATen/cuda/" in file:
                 read.add(file)

@@ -1,7 +1,11 @@
 #pragma once
 #include <ATen/cuda/CUDAContext.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <cuda_fp16.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
 
 #include <ATen/cuda/Atomic.cuh>
 #include <ATen/native/cuda/block_reduce.cuh>

@@ -18,6 +18,7 @@ __global__ void gate_kernel(const T* __restrict__ a, const T* __restrict__ b, T*
 
 torch::Tensor gate(torch::Tensor a, torch::Tensor b) {
   CHECK_CUDA(a);
+  TORCH_CHECK(a.get_device() == 0 && b.device().index() == 0);
   TORCH_CHECK(a.sizes() == b.sizes(), "the shapes differ");
   const c10::cuda::CUDAGuard guard(a.device());
   auto out = torch::empty(a.sizes(), torch::dtype(a.scalar_type()).device(torch::kCUDA));
@@ -41,6 +42,20 @@ at::Tensor sums(const at::Tensor& x, at::Tensor& rows) {
 }
 TORCH_LIBRARY(with_torch, m) { m.def("sums(Tensor x, Tensor(a!) rows) -> Tensor"); }
 TORCH_LIBRARY_IMPL(with_torch, CUDA, m) { m.impl("sums", &sums); }
+
+torch::stable::Tensor copied(const torch::stable::Tensor& x) {
+  const torch::stable::accelerator::DeviceGuard guard(x.get_device_index());
+  void* stream;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(x.get_device_index(), &stream));
+  auto spare = c10::cuda::CUDACachingAllocator::get()->allocate(4 * x.numel());
+  auto out = torch::stable::empty_like(x);
+  copy_kernel<<<1, x.numel(), 0, (cudaStream_t)stream>>>((float*)x.data_ptr(), (float*)spare.get());
+  copy_kernel<<<1, x.numel()>>>((float*)spare.get(), out.mutable_data_ptr<float>());
+  STD_CUDA_KERNEL_LAUNCH_CHECK();
+  return out;
+}
+STABLE_TORCH_LIBRARY(stable, m) { m.def("copied(Tensor x) -> Tensor"); }
+STABLE_TORCH_LIBRARY_IMPL(stable, CUDA, m) { m.impl("copied", TORCH_BOX(&copied)); }
 """
 CPP = "torch::Tensor gate(torch::Tensor, torch::Tensor); void copy(torch::Tensor, torch::Tensor, int);"
 
@@ -72,6 +87,7 @@ with pytest.raises(RuntimeError, match="the shapes differ"):
 x, rows = torch.randn(150, 20).T, torch.zeros(1, dtype=torch.half)
 torch.testing.assert_close(torch.ops.with_torch.sums(x, rows), 2 * x.sum(1))
 assert rows.item() == 20
+assert torch.equal(torch.ops.stable.copied(x[:, 0]), x[:, 0])
 
 source, target = torch.ones(9), torch.zeros(8)
 with pytest.raises(RuntimeError, match=r"copy_kernel .* writes 4 bytes out of bounds, at offset 32 "):

@@ -71,7 +71,7 @@ template <Access access>
   if (address - region->start >= region->bytes) {
     Region* found = w.attempt->memory.before(address);
     if (!found || address - found->start >= found->bytes) stray(w, access, address, bytes, nullptr);
-    region = found;
+    region = found, found->is_used = true;
   }
   Region& r = *region;
   if (bytes > r.start + r.bytes - address) stray(w, access, address, bytes, nullptr);

@@ -46,7 +46,8 @@ struct Region {
   uintptr_t start = 0, bytes = 0;
   unsigned shift = 2, next_shift = 2;  // a cell covers 1 << shift bytes
   bool is_constant = false, was_read_unwatched = false;
-  Chunk** chunks = nullptr;  // set once it is watched
+  bool is_buffer = false, is_used = false;  // a buffer is a tensor's, or cudaMalloc's
+  Chunk** chunks = nullptr;                 // set once it is watched
 
   size_t chunk_count() const { return (start + bytes - 1) / kChunkBytes - start / kChunkBytes + 1; }
   uintptr_t chunk_start(size_t index) const { return (start / kChunkBytes + index) * kChunkBytes; }
@@ -87,7 +88,7 @@ struct Region {
 
   void forget() {
     for (size_t index = 0; chunks && index < chunk_count(); ++index) free(chunks[index]), chunks[index] = nullptr;
-    shift = next_shift, was_read_unwatched = false;
+    shift = next_shift, was_read_unwatched = is_used = false;
   }
 };
 
@@ -114,7 +115,7 @@ class Registry {
     std::vector<Region> found;
     for (auto& [range, entry] : entries_) {
       if (found.empty() || range.first >= found.back().start + found.back().bytes)
-        found.push_back({range.first, range.second, entry.shift, entry.shift});
+        found.push_back({range.first, range.second, entry.shift, entry.shift, false, false, true});
       found.back().bytes = std::max(found.back().bytes, range.first + range.second - found.back().start);
     }
     return found;
@@ -182,6 +183,26 @@ class Memory {
     return std::any_of(regions_.begin(), regions_.end(), [](auto& each) { return each.chunks && each.was_read_unwatched; });
   }
 
+  // Whether the launch used a buffer to which nothing that it read points: no argument, variable or table.
+  bool used_what_was_not_given() {
+    std::vector<Region*> used, missing;
+    for (Region& region : regions_)
+      if (region.is_used) used.push_back(&region);
+    std::copy_if(used.begin(), used.end(), std::back_inserter(missing), [](Region* each) { return each->is_buffer; });
+    std::sort(used.begin(), used.end(), [](Region* a, Region* b) { return a->bytes < b->bytes; });
+    std::stable_partition(used.begin(), used.end(), [](Region* each) { return !each->is_buffer; });
+    for (Region* holder : used)
+      for (uintptr_t at = (holder->start + 7) & -8, word; at + 8 <= holder->start + holder->bytes && !missing.empty(); at += 8) {
+        memcpy(&word, reinterpret_cast<void*>(at), 8);
+        Region *below = before(word), *above = after(word);
+        bool is_inside = below && word - below->start < below->bytes;
+        // A pointer may have been moved out of its buffer, as for indices that start at one.
+        if (below && word - below->start < below->bytes + kMostBias) std::erase(missing, below);
+        if (above && !is_inside && above->start - word < kMostBias) std::erase(missing, above);
+      }
+    return !missing.empty();
+  }
+
   void undo() {
     for (Region& region : regions_) {
       region.each_written_byte([](char* byte, char before, Tag) { *byte = before; });
@@ -203,6 +224,7 @@ class Memory {
   }
 
  private:
+  static constexpr uintptr_t kMostBias = 1 << 24;
   std::vector<Region> regions_;
 };
 

@@ -66,6 +66,7 @@ class Runner {
     Outcome outcome = attempt(Order::checked, threads);
     if (outcome == Outcome::needs_one_thread) outcome = attempt(Order::checked, 1);
     if (outcome != Outcome::done) run_in_lockstep();  // a fault too may come of the threads' order
+    if (memory_.used_what_was_not_given()) last_->warning = "reaches a tensor that it was not given, as an index out of bounds may";
     fputs(last_->printed.c_str(), stdout);
     if (!last_->printed.empty()) fflush(stdout);
     return outcome != Outcome::done;
@@ -264,6 +265,12 @@ void offroad_assert_fail(const char* test, const char* file, unsigned line, cons
 extern "C" {
 void __ubsan_handle_shift_out_of_bounds(void* data, void*, void*) { offroad::fault_at(data, "it shifts by a whole word or more", offroad::kDiffers); }
 void __ubsan_handle_float_cast_overflow(void* data, void*) { offroad::fault_at(data, "it converts a number to an integer type that cannot hold it", offroad::kDiffers); }
+void __ubsan_handle_builtin_unreachable(void* data) {
+  offroad::fault_at(data, "it reaches __builtin_unreachable()");
+  abort();
+}
+void __real___stack_chk_fail();
+void __wrap___stack_chk_fail() { offroad::current ? offroad::fail("it writes past a local array") : __real___stack_chk_fail(); }
 // An access past a whole object. Real kernels, such as BigVGAN's, read there and discard the value.
 void __ubsan_handle_type_mismatch_v1(void* data, void*) {
   struct Mismatch { const char* file; uint32_t line, column; const void* type; uint8_t alignment, is_store; };

@@ -31,6 +31,13 @@ enum cudaDeviceAttr {
 
 namespace offroad {
 inline cudaError_t last_error = cudaSuccess;
+
+// The CPU's tensors have the index -1, and programs index their tables by it.
+template <class T>
+constexpr T device_index(T given) {
+  if constexpr (std::is_integral_v<T>) return given < 0 ? 0 : given;
+  else return given;
+}
 }  // namespace offroad
 
 inline cudaError_t cudaPeekAtLastError() { return offroad::last_error; }
@@ -81,7 +88,9 @@ inline cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t from, cudaEvent_t
   template <class T, class... Any> inline cudaError_t name(T** pointer, size_t bytes, Any...) { \
     return (*pointer = (T*)offroad::allocate(bytes)) ? cudaSuccess : cudaErrorMemoryAllocation; \
   }
-OFFROAD_ALLOCATOR(cudaMalloc) OFFROAD_ALLOCATOR(cudaMallocAsync) OFFROAD_ALLOCATOR(cudaMallocManaged) OFFROAD_ALLOCATOR(cudaMallocHost)
+OFFROAD_ALLOCATOR(cudaMalloc) OFFROAD_ALLOCATOR(cudaMallocAsync) OFFROAD_ALLOCATOR(cudaMallocManaged)
+OFFROAD_ALLOCATOR(cudaMallocHost) OFFROAD_ALLOCATOR(cudaHostAlloc)
+constexpr unsigned cudaHostAllocDefault = 0;
 inline cudaError_t cudaFree(void* pointer) { return !pointer || offroad::release(pointer) ? cudaSuccess : cudaErrorInvalidValue; }
 inline cudaError_t cudaFreeHost(void* pointer) { return cudaFree(pointer); }
 inline cudaError_t cudaFreeAsync(void* pointer, cudaStream_t) { return cudaFree(pointer); }
@@ -92,6 +101,16 @@ inline cudaError_t cudaFreeAsync(void* pointer, cudaStream_t) { return cudaFree(
   }                                                                                                                    \
   inline cudaError_t cudaMemcpy##suffix(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t = nullptr) { \
     return memmove(to, from, bytes), cudaSuccess;                                                                      \
+  }                                                                                                                    \
+  inline cudaError_t cudaMemcpy2D##suffix(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height, cudaMemcpyKind, cudaStream_t = nullptr) { \
+    for (size_t row = 0; row < height; ++row) memmove((char*)to + row * to_pitch, (char*)from + row * from_pitch, width); \
+    return cudaSuccess;                                                                                                \
+  }                                                                                                                    \
+  inline cudaError_t cudaMemcpyToSymbol##suffix(const void* to, const void* from, size_t bytes, size_t offset = 0, cudaMemcpyKind = {}, cudaStream_t = nullptr) { \
+    return cudaMemcpy((char*)to + offset, from, bytes, {});                                                            \
+  }                                                                                                                    \
+  inline cudaError_t cudaMemcpyFromSymbol##suffix(void* to, const void* from, size_t bytes, size_t offset = 0, cudaMemcpyKind = {}, cudaStream_t = nullptr) { \
+    return cudaMemcpy(to, (char*)from + offset, bytes, {});                                                            \
   }                                                                                                                    \
   template <class T>                                                                                                   \
   inline cudaError_t cudaMemcpyToSymbol##suffix(T& to, const void* from, size_t bytes, size_t offset = 0, cudaMemcpyKind = {}, cudaStream_t = nullptr) { \

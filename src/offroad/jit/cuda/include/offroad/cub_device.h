@@ -43,9 +43,9 @@ struct DoubleBuffer {
 template <class Work>
 cudaError_t unless_sizing(void* storage, size_t& bytes, Work work) { return storage ? work() : void(bytes = 1), cudaSuccess; }
 
-// Floats are summed as doubles, since one long chain would round more than a GPU's tree.
+// Floats and halves are summed as doubles, since one long chain would round more than a GPU's tree.
 template <class T>
-using Wide = std::conditional_t<std::is_same_v<T, float>, double, T>;
+using Wide = std::conditional_t<std::is_same_v<T, float> || (sizeof(T) == 2 && std::is_class_v<T> && std::is_convertible_v<T, float>), double, T>;
 template <class Iterator>
 using Item = std::iter_value_t<Iterator>;
 
@@ -53,7 +53,8 @@ struct DeviceScan {
   template <class In, class Out, class Op>
   static cudaError_t InclusiveScan(void* storage, size_t& bytes, In in, Out out, Op op, int64_t count, cudaStream_t = nullptr) {
     return unless_sizing(storage, bytes, [&] {
-      std::conditional_t<std::is_same_v<Op, Sum>, Wide<Item<In>>, Item<In>> total{};
+      using Result = std::decay_t<decltype(op(*in, *in))>;  // a sum of bytes is an int
+      std::conditional_t<std::is_same_v<Op, Sum>, Wide<Result>, Result> total{};
       for (int64_t i = 0; i < count; ++i) out[i] = total = i ? decltype(total)(op(total, in[i])) : decltype(total)(in[i]);
     });
   }

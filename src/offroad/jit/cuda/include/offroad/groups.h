@@ -63,6 +63,7 @@ struct thread_group {
 
 template <unsigned Size, class Parent>
 thread_block_tile<Size, Parent> tiled_partition(const Parent& parent) { return {parent.thread_rank(), parent.size()}; }
+inline thread_block_tile<1> this_thread() { return {thread_block::thread_rank(), thread_block::size()}; }
 template <class Group> void sync(const Group& group) { group.sync(); }
 
 template <class T> struct plus { T operator()(T a, T b) const { return a + b; } };

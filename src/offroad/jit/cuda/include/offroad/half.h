@@ -50,6 +50,9 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
   inline bool __h##name(T a, T b) { return float(a) sign float(b) && !__hisnan(a) && !__hisnan(b); } \
   inline T2 __h##name##2(T2 a, T2 b) { return {T(__h##name(a.x, b.x)), T(__h##name(a.y, b.y))}; }    \
   inline bool __hb##name##2(T2 a, T2 b) { return __h##name(a.x, b.x) && __h##name(a.y, b.y); }
+// Even `!=` must hold of both halves.
+#define OFFROAD_BOTH(T2, sign) \
+  template <offroad::Same<T2> A> inline bool operator sign(A a, A b) { return a.x sign b.x && a.y sign b.y; }
 #define OFFROAD_FUNCTION(T, T2, name, value)       \
   inline T h##name(T given) {                      \
     float x = given;                               \
@@ -86,6 +89,8 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
   inline T __float2##name(float x) { return x; }                                                        \
   inline T __float2##name##_rn(float x) { return x; }                                                   \
   inline T __float2##name##_rz(float x) { return T##_raw{(unsigned short)(T(x).bits - (fabsf(T(x)) > fabsf(x)))}; } \
+  inline T __float2##name##_rd(float x) { return T##_raw{(unsigned short)(T(x).bits + (T(x) > x) * (x < 0 ? 1 : -1))}; } \
+  inline T __float2##name##_ru(float x) { return T##_raw{(unsigned short)(T(x).bits + (T(x) < x) * (x < 0 ? -1 : 1))}; } \
   inline T __double2##name(double x) { return x; }                                                      \
   inline T __int2##name##_rn(int x) { return x; }                                                       \
   inline T __int2##name##_rz(int x) { return __float2##name##_rz(offroad::narrowed(x)); }               \
@@ -94,6 +99,7 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
   inline T __ushort2##name##_rn(unsigned short x) { return x; }                                         \
   inline T __ll2##name##_rn(long long x) { return x; }                                                  \
   OFFROAD_ROUNDINGS(__##name##2int, T, int) OFFROAD_ROUNDINGS(__##name##2uint, T, unsigned)             \
+  OFFROAD_ROUNDINGS(__##name##2short, T, short) OFFROAD_ROUNDINGS(__##name##2ll, T, long long)          \
   inline unsigned short __##name##_as_ushort(T x) { return x.bits; }                                    \
   inline short __##name##_as_short(T x) { return x.bits; }                                              \
   inline T __ushort_as_##name(unsigned short x) { return T##_raw{x}; }                                  \
@@ -120,6 +126,8 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
   inline T __habs(T a) { return __ushort_as_##name(a.bits & 0x7fff); }                                  \
   inline T __hmax(T a, T b) { return max(float(a), float(b)); }                                         \
   inline T __hmin(T a, T b) { return min(float(a), float(b)); }                                         \
+  inline T __hmax_nan(T a, T b) { return __hisnan(a) || __hisnan(b) ? T(NAN) : __hmax(a, b); }          \
+  inline T __hmin_nan(T a, T b) { return __hisnan(a) || __hisnan(b) ? T(NAN) : __hmin(a, b); }          \
   inline T __hfma(T a, T b, T c) { return double(a) * double(b) + double(c); }                          \
   inline T2 __hneg2(T2 a) { return {__hneg(a.x), __hneg(a.y)}; }                                        \
   inline T __hfma_relu(T a, T b, T c) { return __hfma(a, b, c) < 0.f ? T(0) : __hfma(a, b, c); }        \
@@ -127,9 +135,11 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
   inline T2 __hmax2(T2 a, T2 b) { return {__hmax(a.x, b.x), __hmax(a.y, b.y)}; }                        \
   inline T2 __hmin2(T2 a, T2 b) { return {__hmin(a.x, b.x), __hmin(a.y, b.y)}; }                        \
   inline T2 __hfma2(T2 a, T2 b, T2 c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; }        \
+  inline T2 __hfma2_relu(T2 a, T2 b, T2 c) { return {__hfma_relu(a.x, b.x, c.x), __hfma_relu(a.y, b.y, c.y)}; } \
   template <offroad::Same<T> A> inline A operator-(A a) { return __hneg(a); }                           \
   template <offroad::Same<T2> A> inline A operator-(A a) { return __hneg2(a); }                         \
-  template <offroad::Same<T2> A> inline bool operator==(A a, A b) { return a.x == b.x && a.y == b.y; }  \
+  OFFROAD_BOTH(T2, ==) OFFROAD_BOTH(T2, !=) OFFROAD_BOTH(T2, <)                                         \
+  OFFROAD_BOTH(T2, <=) OFFROAD_BOTH(T2, >) OFFROAD_BOTH(T2, >=)                                         \
   template <offroad::Same<T> A> inline A& operator++(A& a) { return a += T(1); }                        \
   template <offroad::Same<T> A> inline A& operator--(A& a) { return a -= T(1); }                        \
   template <offroad::Same<T> A> inline A operator++(A& a, int) { return std::exchange(a, a + T(1)); }   \

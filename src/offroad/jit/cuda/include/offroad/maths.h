@@ -5,11 +5,22 @@ namespace offroad {
 template <class To, class From>
 constexpr To bits_as(const From& value) { return __builtin_bit_cast(To, value); }
 
-// As a GPU converts: to the nearest that fits, and NaN to zero.
-template <class To>
+// As a GPU converts: to the nearest that fits. NaN gives zero, or the top bit alone if either type has 64 bits.
+template <class To, class From>
 inline To saturated(double value) {
   using Limits = std::numeric_limits<To>;
-  return value != value ? 0 : value <= double(Limits::min()) ? Limits::min() : value >= double(Limits::max()) ? Limits::max() : To(value);
+  if (value != value) return sizeof(To) == 8 || sizeof(From) == 8 ? To(1ull << (8 * sizeof(To) - 1)) : 0;
+  return value <= double(Limits::min()) ? Limits::min() : value >= double(Limits::max()) ? Limits::max() : To(value);
+}
+
+// The volatile copies keep the work between the two changes of mode.
+template <class To, class Work, class From>
+inline To rounded(int mode, Work work, From a, From b = 0, From c = 0) {
+  fesetround(mode);
+  volatile From x = a, y = b, z = c;
+  volatile To result = work(x, y, z);
+  fesetround(FE_TONEAREST);
+  return result;
 }
 
 // By halving. Near 1, erfc keeps the digits that erf loses.
@@ -95,25 +106,41 @@ inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float fdividef(float a, float b) { return a / b; }
 inline float __frsqrt_rn(float x) { return 1 / sqrt(double(x)); }
-inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
-inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
 inline float norm3df(float a, float b, float c) { return sqrt(double(a) * a + double(b) * b + double(c) * c); }
 inline float rnorm3df(float a, float b, float c) { return 1 / norm3df(a, b, c); }
-#define OFFROAD_NEAREST(letter, T)                             \
-  inline T __##letter##add_rn(T a, T b) { return a + b; }      \
-  inline T __##letter##sub_rn(T a, T b) { return a - b; }      \
-  inline T __##letter##mul_rn(T a, T b) { return a * b; }      \
-  inline T __##letter##div_rn(T a, T b) { return a / b; }      \
-  inline T __##letter##rcp_rn(T x) { return 1 / x; }           \
-  inline T __##letter##sqrt_rn(T x) { return sqrt(x); }
-OFFROAD_NEAREST(f, float)
-OFFROAD_NEAREST(d, double)
 
-#define OFFROAD_ROUNDINGS(name, From, To)                                             \
-  inline To name##_rn(From x) { return offroad::saturated<To>(rint(double(x))); }     \
-  inline To name##_rz(From x) { return offroad::saturated<To>(trunc(double(x))); }    \
-  inline To name##_rd(From x) { return offroad::saturated<To>(floor(double(x))); }    \
-  inline To name##_ru(From x) { return offroad::saturated<To>(ceil(double(x))); }
+// `value` is an expression in a, b and c, of which the function takes one, two or all.
+#define OFFROAD_TAKES_1(T) T a
+#define OFFROAD_TAKES_2(T) T a, T b
+#define OFFROAD_TAKES_3(T) T a, T b, T c
+#define OFFROAD_DIRECTED(name, mode, count, From, To, value, ...) \
+  inline To name(OFFROAD_TAKES_##count(From)) { return offroad::rounded<To>(mode, [](From a, From b, From c) -> To { return value; }, __VA_ARGS__); }
+#define OFFROAD_EACH_MODE(name, count, From, To, value, ...)                      \
+  inline To name##_rn(OFFROAD_TAKES_##count(From)) { return value; }              \
+  OFFROAD_DIRECTED(name##_rz, FE_TOWARDZERO, count, From, To, value, __VA_ARGS__) \
+  OFFROAD_DIRECTED(name##_rd, FE_DOWNWARD, count, From, To, value, __VA_ARGS__)   \
+  OFFROAD_DIRECTED(name##_ru, FE_UPWARD, count, From, To, value, __VA_ARGS__)
+#define OFFROAD_BASICS(letter, T, fused)                       \
+  OFFROAD_EACH_MODE(__##letter##add, 2, T, T, a + b, a, b)     \
+  OFFROAD_EACH_MODE(__##letter##sub, 2, T, T, a - b, a, b)     \
+  OFFROAD_EACH_MODE(__##letter##mul, 2, T, T, a * b, a, b)     \
+  OFFROAD_EACH_MODE(__##letter##div, 2, T, T, a / b, a, b)     \
+  OFFROAD_EACH_MODE(__##letter##rcp, 1, T, T, 1 / a, a)        \
+  OFFROAD_EACH_MODE(__##letter##sqrt, 1, T, T, sqrt(a), a)     \
+  OFFROAD_EACH_MODE(fused, 3, T, T, fma(a, b, c), a, b, c)     \
+  OFFROAD_EACH_MODE(__int2##T, 1, int, T, a, a)                \
+  OFFROAD_EACH_MODE(__uint2##T, 1, unsigned, T, a, a)          \
+  OFFROAD_EACH_MODE(__ll2##T, 1, long long, T, a, a)           \
+  OFFROAD_EACH_MODE(__ull2##T, 1, unsigned long long, T, a, a)
+OFFROAD_BASICS(f, float, __fmaf)
+OFFROAD_BASICS(d, double, __fma)
+OFFROAD_EACH_MODE(__double2float, 1, double, float, a, a)
+
+#define OFFROAD_ROUNDINGS(name, From, To)                                                \
+  inline To name##_rn(From x) { return offroad::saturated<To, From>(rint(double(x))); }  \
+  inline To name##_rz(From x) { return offroad::saturated<To, From>(trunc(double(x))); } \
+  inline To name##_rd(From x) { return offroad::saturated<To, From>(floor(double(x))); } \
+  inline To name##_ru(From x) { return offroad::saturated<To, From>(ceil(double(x))); }
 #define OFFROAD_TO_INTEGERS(from, From)                \
   OFFROAD_ROUNDINGS(__##from##2int, From, int)         \
   OFFROAD_ROUNDINGS(__##from##2uint, From, unsigned)   \
@@ -121,17 +148,15 @@ OFFROAD_NEAREST(d, double)
   OFFROAD_ROUNDINGS(__##from##2ull, From, unsigned long long)
 OFFROAD_TO_INTEGERS(float, float)
 OFFROAD_TO_INTEGERS(double, double)
-inline float __int2float_rn(int x) { return x; }
-inline float __uint2float_rn(unsigned x) { return x; }
-inline float __ll2float_rn(long long x) { return x; }
-inline float __double2float_rn(double x) { return x; }
-inline double __int2double_rn(int x) { return x; }
 inline int __float_as_int(float x) { return offroad::bits_as<int>(x); }
 inline unsigned __float_as_uint(float x) { return offroad::bits_as<unsigned>(x); }
 inline float __int_as_float(int x) { return offroad::bits_as<float>(x); }
 inline float __uint_as_float(unsigned x) { return offroad::bits_as<float>(x); }
 inline long long __double_as_longlong(double x) { return offroad::bits_as<long long>(x); }
 inline double __longlong_as_double(long long x) { return offroad::bits_as<double>(x); }
+inline int __double2hiint(double x) { return __double_as_longlong(x) >> 32; }
+inline int __double2loint(double x) { return __double_as_longlong(x); }
+inline double __hiloint2double(int high, int low) { return offroad::bits_as<double>(uint64_t(high) << 32 | unsigned(low)); }
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
@@ -144,9 +169,11 @@ inline unsigned __brev(unsigned x) {
   for (int bit = 0; bit < 32; ++bit) reversed |= (x >> bit & 1) << (31 - bit);
   return reversed;
 }
+inline unsigned long long __brevll(unsigned long long x) { return uint64_t(__brev(x)) << 32 | __brev(x >> 32); }
 inline int __mul24(int a, int b) { return (a << 8 >> 8) * (b << 8 >> 8); }
 inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xffffff) * (b & 0xffffff); }
 inline unsigned __sad(int a, int b, unsigned sum) { return sum + llabs(1ll * a - b); }
+inline unsigned __usad(unsigned a, unsigned b, unsigned sum) { return sum + llabs(1ll * a - b); }
 inline int __mulhi(int a, int b) { return int64_t(a) * b >> 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }
@@ -165,6 +192,26 @@ inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
   for (int bit = 0; bit < 32; bit += 8) sum += uint8_t(a >> bit) * uint8_t(b >> bit);
   return sum;
 }
+
+// Bytes or halves of a word, each by itself.
+#define OFFROAD_PACKED(name, Part, value)                                 \
+  inline unsigned name(unsigned x, unsigned y) {                          \
+    unsigned word = 0;                                                    \
+    for (unsigned bit = 0; bit < 32; bit += 8 * sizeof(Part)) {           \
+      int a = Part(x >> bit), b = Part(y >> bit);                         \
+      word |= unsigned(std::make_unsigned_t<Part>(value)) << bit;         \
+    }                                                                     \
+    return word;                                                          \
+  }
+#define OFFROAD_ALL_PACKED(count, Signed, Unsigned)                                                                      \
+  OFFROAD_PACKED(__vadd##count, Signed, a + b) OFFROAD_PACKED(__vsub##count, Signed, a - b)                              \
+  OFFROAD_PACKED(__vaddss##count, Signed, (offroad::saturated<Signed, int>(a + b)))                                      \
+  OFFROAD_PACKED(__vsubss##count, Signed, (offroad::saturated<Signed, int>(a - b)))                                      \
+  OFFROAD_PACKED(__vcmpeq##count, Signed, -(a == b)) OFFROAD_PACKED(__vcmpne##count, Signed, -(a != b))                  \
+  OFFROAD_PACKED(__vmaxs##count, Signed, max(a, b)) OFFROAD_PACKED(__vmins##count, Signed, min(a, b))                    \
+  OFFROAD_PACKED(__vmaxu##count, Unsigned, max(a, b)) OFFROAD_PACKED(__vminu##count, Unsigned, min(a, b))
+OFFROAD_ALL_PACKED(4, int8_t, uint8_t)
+OFFROAD_ALL_PACKED(2, int16_t, uint16_t)
 
 #define CUDART_INF_F INFINITY
 #define CUDART_NAN_F NAN

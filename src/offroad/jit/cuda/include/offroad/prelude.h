@@ -1,15 +1,24 @@
 // CUDA's language and runtime, which nvcc gives to every file.
 #pragma once
 #include <assert.h>
+#include <fenv.h>
 #include <float.h>
 #include <limits.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+// C++20's lerp would clash with the one that many programs define, or win over it. This one yields to any other.
+#define lerp offroad_lerp
+#include <math.h>
+#undef lerp
+namespace std {
+template <class... Numbers> constexpr auto lerp(Numbers... all) -> decltype(offroad_lerp(all...)) { return offroad_lerp(all...); }
+}
+
 #include <algorithm>
 #include <limits>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 

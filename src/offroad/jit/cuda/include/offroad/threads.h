@@ -57,6 +57,17 @@ inline T update(T* address, Change change) {
   return old;
 }
 
+// nvcc evaluates a call's arguments from the left, and g++ on x86-64 does so only between braces.
+template <class... Arguments>
+struct FromTheLeft {
+  std::tuple<Arguments&&...> all;
+  constexpr FromTheLeft(Arguments&&... given) : all(std::forward<Arguments>(given)...) {}
+};
+template <class... Arguments>
+FromTheLeft(Arguments&&...) -> FromTheLeft<Arguments...>;
+template <class Function, class... Arguments>
+constexpr decltype(auto) call(Function function, FromTheLeft<Arguments...>&& given) { return std::apply(function, std::move(given.all)); }
+
 template <class T>
 using Just = std::type_identity_t<T>;
 
@@ -86,6 +97,11 @@ inline unsigned __match_any_sync(unsigned mask, T value) {
   __builtin_memcpy(&word, &value, sizeof(T));
   return offroad::meet(offroad::Meeting::match, mask, word, 0);
 }
+template <class T>
+inline unsigned __match_all_sync(unsigned mask, T value, int* agree) {
+  unsigned same = __match_any_sync(mask, value);
+  return (*agree = same == __ballot_sync(mask, 1)) ? mask : 0;
+}
 
 // `first` is the first lane of this one's segment.
 #define OFFROAD_SHUFFLE(name, source)                                                          \
@@ -107,13 +123,15 @@ OFFROAD_SHUFFLE(__shfl_xor, (lane ^ by) < end ? lane ^ by : lane)
 OFFROAD_REDUCTION(add, a + b) OFFROAD_REDUCTION(min, min(a, b)) OFFROAD_REDUCTION(max, max(a, b))
 OFFROAD_REDUCTION(and, a & b) OFFROAD_REDUCTION(or, a | b) OFFROAD_REDUCTION(xor, a ^ b)
 
-// Templates, so that a program's own overloads for other types win.
+// Templates, so that a program's own overloads for other types win. Those for words win over a program's template.
 #define OFFROAD_ATOMIC_NAMED(name, result)                                     \
   template <class T, class = void> inline T name(T* address, offroad::Just<T> value) { \
     return offroad::update(address, [value](T old) -> T { return result; });   \
   }
+#define OFFROAD_ATOMIC_OF(T, name) inline T name(T* address, T value) { return name<T>(address, value); }
 #define OFFROAD_ATOMIC(name, result) \
-  OFFROAD_ATOMIC_NAMED(name, result) OFFROAD_ATOMIC_NAMED(name##_block, result) OFFROAD_ATOMIC_NAMED(name##_system, result)
+  OFFROAD_ATOMIC_NAMED(name, result) OFFROAD_ATOMIC_NAMED(name##_block, result) OFFROAD_ATOMIC_NAMED(name##_system, result) \
+  OFFROAD_ATOMIC_OF(int, name) OFFROAD_ATOMIC_OF(unsigned, name)
 OFFROAD_ATOMIC(atomicAdd, old + value)
 OFFROAD_ATOMIC(atomicSub, old - value)
 OFFROAD_ATOMIC(atomicExch, value)
@@ -124,6 +142,7 @@ OFFROAD_ATOMIC(atomicDec, old == 0 || old > value ? value : old - 1)
 OFFROAD_ATOMIC(atomicAnd, old & value)
 OFFROAD_ATOMIC(atomicOr, old | value)
 OFFROAD_ATOMIC(atomicXor, old ^ value)
+OFFROAD_ATOMIC_OF(float, atomicAdd) OFFROAD_ATOMIC_OF(float, atomicExch)
 template <class T>
 inline T atomicCAS(T* address, offroad::Just<T> expected, offroad::Just<T> value) {
   return offroad::update(address, [=](T old) { return old == expected ? value : old; });
@@ -131,5 +150,5 @@ inline T atomicCAS(T* address, offroad::Just<T> expected, offroad::Just<T> value
 
 #define OFFROAD_LOAD(name) template <class T> inline T name(const T* address) { return *address; }
 #define OFFROAD_STORE(name) template <class T> inline void name(T* address, offroad::Just<T> value) { *address = value; }
-OFFROAD_LOAD(__ldg) OFFROAD_LOAD(__ldca) OFFROAD_LOAD(__ldcg) OFFROAD_LOAD(__ldcs) OFFROAD_LOAD(__ldlu)
+OFFROAD_LOAD(__ldg) OFFROAD_LOAD(__ldca) OFFROAD_LOAD(__ldcg) OFFROAD_LOAD(__ldcs) OFFROAD_LOAD(__ldlu) OFFROAD_LOAD(__ldcv)
 OFFROAD_STORE(__stcg) OFFROAD_STORE(__stcs) OFFROAD_STORE(__stwb) OFFROAD_STORE(__stwt)

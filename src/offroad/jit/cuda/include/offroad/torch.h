@@ -97,7 +97,24 @@ inline CUDAStream getStreamFromPool(bool = false, DeviceIndex = -1) { return {};
 inline DeviceIndex current_device() { return 0; }
 inline DeviceIndex device_count() { return 1; }
 inline void set_device(DeviceIndex) {}
+inline cudaError_t GetDevice(DeviceIndex* device) { return *device = 0, cudaSuccess; }
 inline void device_synchronize() {}
+namespace CUDACachingAllocator {
+inline void* raw_alloc(size_t bytes) { return offroad::allocate(bytes); }
+inline void raw_delete(void* start) { cudaFree(start); }
+inline void emptyCache() {}
+inline void recordStream(const DataPtr&, CUDAStream) {}
+struct CUDAAllocator {
+  DataPtr allocate(size_t bytes) const {
+    void* start = raw_alloc(bytes);
+    return {start, start, raw_delete, kCPU};
+  }
+};
+inline CUDAAllocator* get() {
+  static CUDAAllocator allocator;
+  return &allocator;
+}
+}  // namespace CUDACachingAllocator
 using CUDAGuard = offroad::Guard;
 using OptionalCUDAGuard = offroad::Guard;
 using CUDAStreamGuard = offroad::Guard;
@@ -110,6 +127,13 @@ inline cudaDeviceProp* getCurrentDeviceProperties() {
   return &properties;
 }
 inline cudaDeviceProp* getDeviceProperties(DeviceIndex) { return getCurrentDeviceProperties(); }
+struct CUDAEvent {
+  explicit CUDAEvent(unsigned = 0) {}
+  void record(CUDAStream = {}) {}
+  void block(CUDAStream) {}
+  void synchronize() const {}
+  bool query() const { return true; }
+};
 inline bool is_available() { return true; }
 inline void synchronize(int64_t = -1) {}
 inline int warp_size() { return 32; }
@@ -130,6 +154,8 @@ constexpr T ATenCeilDiv(T a, T b) { return (a + b - 1) / b; }
 #define C10_LAUNCH_BOUNDS_2(...)
 #undef CUDA_KERNEL_ASSERT
 #define CUDA_KERNEL_ASSERT(test) ((test) ? void() : offroad_assert_fail(#test, __FILE__, __LINE__, ""))
+#undef CUDA_KERNEL_ASSERT_MSG
+#define CUDA_KERNEL_ASSERT_MSG(test, message) CUDA_KERNEL_ASSERT(test)
 
 OFFROAD_ATOMIC_NAMED(gpuAtomicAdd, old + value)
 OFFROAD_ATOMIC_NAMED(gpuAtomicAddNoReturn, old + value)
