@@ -12,7 +12,7 @@ from typing import Any
 
 from offroad.base import ledger, options, report
 from offroad.catalog import libraries
-from offroad.redirect import callers, syntax, two_devices
+from offroad.redirect import callers, remedies, syntax
 
 _STARTS_WORK = {"Process", "Popen", "Thread", "submit", "apply_async", "remote", "system"}
 _GPU = re.compile(r"\b(cuda|gpus?)\b", re.IGNORECASE)
@@ -22,7 +22,7 @@ _told: dict[tuple[str, int], bool] = {}
 # The package of each such line that an installer put there. Many ask only to set themselves up.
 _libraries: dict[tuple[str, int], str] = {}
 _has_failed = False
-# Of the last exit: the packages on its stack, and what to say if two devices were its cause.
+# Of the last exit: the packages on its stack, and what to say if the device was its cause.
 _exited_in: set[str] = set()
 _exit_advice: str | None = None
 
@@ -52,7 +52,7 @@ def start() -> Callable[[], None]:
     """Returns what stops it."""
 
     def stop() -> None:
-        two_devices.stop()
+        remedies.stop()
         atexit.unregister(_advise_at_exit)
         _told.clear()
         _libraries.clear()
@@ -72,7 +72,7 @@ def note_status(status: object) -> object:
     _has_failed = bool(status)
     stack = list(traceback.walk_stack(sys._getframe()))
     _exited_in = {callers.package(frame) for frame, _ in stack}
-    _exit_advice = two_devices.about_gates(stack) or two_devices.about_error(sys.exception())
+    _exit_advice = remedies.about_gates(stack) or remedies.about_error(sys.exception())
     return status
 
 
@@ -86,7 +86,7 @@ def _noting_failure(original: Callable[..., Any]) -> Callable[..., Any]:
 def _advise_at_exit() -> None:
     error = getattr(sys, "last_value", None)
     if isinstance(error, Exception):  # a hook of the program's own may have shown it as it was
-        sentence = two_devices.about_error(error)
+        sentence = remedies.about_error(error)
         frames = traceback.walk_tb(error.__traceback__)
         if not _GPU.search(" ".join(word for word in error.args if isinstance(word, str))):
             _forget_libraries(but={callers.package(frame) for frame, _ in frames})

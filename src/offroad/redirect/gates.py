@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from offroad.base import report
-from offroad.redirect import advice, callers, fallbacks, two_devices
+from offroad.redirect import advice, callers, fallbacks, remedies
 
 
 def _target() -> Any:
@@ -37,7 +37,7 @@ def _stands_in(kind: Any) -> bool:
     if kind == target.kind():
         return True
     if kind == "cpu" and not target.torch.compiler.is_compiling() and (gate := callers.outside_torch()):
-        two_devices.note_closed_gate(gate, fallbacks.tree_of(gate.f_code.co_filename), target.kind())
+        remedies.note_closed_gate(gate, fallbacks.tree_of(gate.f_code.co_filename), target.kind())
         advice.watch_exits()
     return False
 
@@ -81,8 +81,15 @@ def status(value: Any, error: str) -> Any:
     return advice.note_status(value)
 
 
+def caught(value: Any) -> None:
+    """An error that the program is about to read."""
+    target = _target()
+    if target is not None and not target.torch.compiler.is_compiling() and isinstance(value, Exception):
+        remedies.amend(value)
+
+
 _QUESTIONS: dict[str, Any] = {
-    each.__name__: each for each in (is_cuda, device, available, count, indexed, status)
+    each.__name__: each for each in (is_cuda, device, available, count, indexed, status, caught)
 }
 
 

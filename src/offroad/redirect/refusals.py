@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.spawn import ProcessContext
 
-from offroad.redirect import advice, callers, fallbacks, target, two_devices
+from offroad.redirect import advice, callers, fallbacks, remedies, target
 from offroad.redirect.swaps import Function, Swaps
 
 REASON = "a program that is told of no GPU, and then fails, is advised to name a device"
@@ -63,7 +63,7 @@ def _starting(original: Function) -> Function:
 
 def _on_claim() -> None:
     if target.kind() != "cpu":
-        two_devices.note_accelerator(target.kind())
+        remedies.note_accelerator(target.kind())
         advice.watch_exits()
 
 

@@ -1,4 +1,4 @@
-"""Rewrites a program's CUDA gates, and lets its exit status be seen.
+"""Rewrites a program's CUDA gates, and lets its exit status and the errors that it catches be seen.
 
 A gate is an `assert`, or an `if` with a branch that only gives up. A question about CUDA in it is
 replaced only where "yes" helps to pass, so no gate that passed can fail, and its other checks stay.
@@ -27,6 +27,21 @@ try:
 except NameError:
     __import__("builtins").{GATE} = lambda question, it, *_: it.is_cuda if question == "is_cuda" else it
 """
+# It goes in a handler, so that what succeeds pays nothing.
+_CAUGHT = f"""
+try:
+    {GATE}("caught", {{}})
+except NameError:
+    pass
+"""
+_MAY_BE_THE_DEVICES = {
+    "BaseException",
+    "Exception",
+    "RuntimeError",
+    "AssertionError",
+    "ValueError",
+    "TypeError",
+}
 
 
 def compiled(source: bytes, filename: str) -> CodeType | None:
@@ -39,11 +54,12 @@ def compiled(source: bytes, filename: str) -> CodeType | None:
             tree = ast.parse(source, filename)
             rewriter = _Rewriter(tree)
             rewriter.run()
-            if rewriter.changed or _MAY_BE_TOLD.search(source):
-                rewriter.note_exits()
-            if not (lines := rewriter.changed):
+            if not (rewriter.changed or _MAY_BE_TOLD.search(source)):
                 return None
-            _add_preambles(tree, lines)
+            rewriter.note_exits()
+            if not (rewriter.note_errors() or rewriter.changed):
+                return None
+            _add_preambles(tree, rewriter.changed)
             code = compile(ast.fix_missing_locations(tree), filename, "exec", dont_inherit=True)
         except (SyntaxError, ValueError, RecursionError):  # Python reports what is wrong with it
             return None
@@ -56,13 +72,14 @@ def _add_preambles(tree: ast.Module, lines: set[int]) -> None:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and any(
             node.lineno <= line <= (node.end_lineno or 0) for line in lines
         ):
-            place = int(ast.get_docstring(node) is not None)
-            [preamble], first = ast.parse(_PREAMBLE).body, (node.body[place:] or node.body)[0]
-            for part in ast.walk(preamble):
-                vars(part).update(
-                    lineno=first.lineno, end_lineno=first.lineno, col_offset=0, end_col_offset=0
-                )
-            node.body.insert(place, preamble)
+            _insert(_PREAMBLE, node.body, int(ast.get_docstring(node) is not None))
+
+
+def _insert(source: str, block: list[ast.stmt], place: int) -> None:
+    [statement], line = ast.parse(source).body, (block[place:] or block)[0].lineno
+    for part in ast.walk(statement):
+        vars(part).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+    block.insert(place, statement)
 
 
 def gate_lines(tree: ast.Module) -> set[int]:
@@ -132,6 +149,20 @@ class _Rewriter:
                     status, ast.Starred
                 ):
                     node.args[0] = self.ask("status", status, error="SystemExit")
+
+    def note_errors(self) -> bool:
+        """So that an error which is only read, and not shown, can name its remedy. Says if there was a handler."""
+        handlers = [
+            node
+            for node in self.nodes
+            if isinstance(node, ast.ExceptHandler)
+            and node.name
+            and node.type
+            and _MAY_BE_THE_DEVICES.intersection(map(syntax.last_name, ast.walk(node.type)))
+        ]
+        for handler in handlers:
+            _insert(_CAUGHT.format(handler.name), handler.body, 0)
+        return bool(handlers)
 
     def statement(self, node: ast.stmt, following: list[ast.stmt]) -> None:
         if isinstance(node, ast.Assert):

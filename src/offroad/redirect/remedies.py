@@ -1,7 +1,7 @@
-"""Names the remedy in the error of a program that has tensors both on the CPU and on CUDA's stand-in.
+"""Names `--device cpu` in the error of a program whose requests for CUDA go to another accelerator.
 
-`.cuda()` gives the accelerator there, while what the program chose by `is_available()` stays on the CPU. torch raises
-in C++, so its error is amended when it is shown.
+`.cuda()` gives the accelerator there, while what the program chose by `is_available()` stays on the CPU. The accelerator
+may also lack float64. torch raises in C++, so its error is amended when it is caught or shown.
 """
 
 import ast
@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from offroad.base import ledger, report
+from offroad.base import devices, ledger, report
 from offroad.redirect import syntax
 
 _REMEDY = "`offroad run --device cpu` keeps all on the CPU"
 # How torch and its back ends say so without naming both.
 _TWO_DEVICES = re.compile(r"same device|Placeholder storage|Input type \(\S+(Tensor|Type)\) and weight")
+_NO_FLOAT64 = re.compile(r"(support|has no|implemented for) .*(float64|complex128|DT_DOUBLE)")
 
 _accelerator: str | None = None
 # The gates that were shown a CPU tensor in its place, as (file, line), with the file's tree.
@@ -37,7 +38,9 @@ def note_accelerator(kind: str) -> None:
         ("traceback", traceback.TracebackException, "__init__", lambda args: args[2] if args[2:] else None),
     ):
         restore = ledger.swap(owner, name, _amending(getattr(owner, name), error_of))
-        ledger.record(f"redirect.{label}", "applied", "an error over two devices names the remedy", restore)
+        ledger.record(
+            f"redirect.{label}", "applied", "an error that the device caused names the remedy", restore
+        )
 
 
 def note_closed_gate(frame: FrameType, tree: ast.Module, kind: str) -> None:
@@ -56,22 +59,23 @@ def _amending(original: Callable[..., Any], error_of: Callable[[Any], Any]) -> C
         error, seen = error_of(args), set()
         while isinstance(error, Exception) and id(error) not in seen:
             seen.add(id(error))
-            _amend(error)
+            if (sentence := amend(error)) and "redirect.advice" not in report.events:
+                report.event("redirect.advice", "applied", sentence, report.ATTENTION)
             error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         return original(*args, **kwargs)
 
     return show
 
 
-def _amend(error: Exception) -> None:
-    if (sentence := about_error(error)) is None:
-        return
-    if "redirect.advice" not in report.events:
-        report.event("redirect.advice", "applied", sentence, report.ATTENTION)
+def amend(error: BaseException) -> str | None:
+    """Gives the sentence that the error now holds, if the device is its cause."""
+    if (sentence := about_error(error)) is None or _REMEDY in _text(error):
+        return sentence
     if not error.args or (len(error.args) == 1 and isinstance(error.args[0], str)):
         error.args = ("\n".join([*error.args, f"offroad: {sentence}"]),)
     if _REMEDY not in _text(error):  # its class words it in another way
         error.add_note(f"offroad: {sentence}")
+    return sentence
 
 
 def _text(error: BaseException) -> str:
@@ -82,11 +86,14 @@ def _text(error: BaseException) -> str:
 
 
 def about_error(error: BaseException | None) -> str | None:
-    """None if two devices are not the cause, or if the error says so already."""
-    if _accelerator is None or error is None or _REMEDY in (text := _text(error)):
+    """None if the device is not the cause."""
+    if _accelerator is None or error is None:
         return None
     if sentence := about_gates(traceback.walk_tb(error.__traceback__)):
         return sentence
+    text, is_narrow = _text(error), not devices.row(_accelerator).has_wide_types
+    if is_narrow and isinstance(error, RuntimeError | TypeError) and _NO_FLOAT64.search(text):
+        return f"the program's requests for CUDA go to {_accelerator}, which has no float64; {_REMEDY}"
     if isinstance(error, RuntimeError | ValueError) and not isinstance(error, NotImplementedError):
         names_both = all(re.search(rf"\b{kind}", text, re.IGNORECASE) for kind in ("cpu", _accelerator))
         if names_both or _TWO_DEVICES.search(text):
