@@ -55,6 +55,74 @@ def test_float64_becomes_float32_with_one_warning():
     assert line.startswith("<string>:11: RuntimeWarning") and "--device cpu" in line
 
 
+CASTS = """
+import contextlib, numpy, offroad, pytest, torch, warnings
+from offroad.base import devices
+from offroad.redirect import guesses, sides
+
+if offroad.base.options.device == "cpu":  # for plain tensors, whose views share a storage
+    devices.row("cpu").has_wide_types = False
+    offroad.uninstall(), offroad.install(device="cpu")
+    sides.separate = lambda: None  # an accelerator has no sides
+else:
+    from support import npu
+    npu.start()
+
+def outcome(source, cast, written="result"):
+    '''Whether a write reached the other tensor, and whether there was a warning.'''
+    guesses._warned.clear(), guesses._watched.clear()
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        result = cast(source)
+        (result if written == "result" else source).add_(1)
+        is_shared = source.tolist() == result.tolist()
+        del result
+    assert all(each.filename == __file__ and "would have copied" in str(each.message) for each in seen)
+    return is_shared, bool(seen)
+
+x = torch.ones(2).cuda()
+assert x.float() is x and outcome(x, lambda y: y.float()) == (True, False)  # nothing is narrowed yet
+with pytest.warns(RuntimeWarning, match="no float64"):
+    x.double()
+
+for mode in (contextlib.nullcontext, torch.inference_mode, lambda: torch.device("cuda")):
+    with mode():
+        for wide in (
+            x.double, lambda: torch.from_numpy(numpy.ones(2)).to("cuda"), lambda: x.to(torch.float64),
+            lambda: x.type(torch.float64), lambda: torch.ones(2, dtype=torch.float64, device="cuda"),
+            lambda: torch.as_tensor(x, dtype=torch.float64), lambda: torch.asarray(x, dtype=torch.float64),
+        ):
+            for written in ("result", "source"):
+                assert outcome(wide(), lambda y: y.float(), written) == (False, False)
+            assert outcome(wide(), lambda y: y.double()) == (True, False)
+            assert outcome(wide(), lambda y: y.to("cuda", torch.float64, False, True)) == (False, False)
+        assert outcome(x.clone(), lambda y: y.double()) == (False, False)
+if x.is_cpu:  # the emulated npu has no complex64 either
+    assert outcome(x.cdouble(), lambda y: y.cfloat()) == (False, False)
+
+for cast in (
+    lambda y: y.to(torch.float32), lambda y: y.to("cuda", torch.float32), lambda y: y.type(torch.float32),
+    lambda y: y.type_as(x), lambda y: y.to(x), lambda y: torch.as_tensor(y, dtype=torch.float32),
+):
+    assert outcome(x.double(), cast) == (False, True)
+    assert outcome(x.double() * 2, cast) == (True, True)
+for written in ("result", "source"):
+    assert outcome(x.double() * 2, lambda y: y.float(), written) == (True, True)
+assert outcome(x.double() * 2, lambda y: y[:].float()) == (True, True)
+
+guesses._warned.clear()
+with warnings.catch_warnings(record=True, action="always") as seen:  # no guess matters here
+    (x.double() * 2).float().add_(1), x.float() + 1
+    layer = torch.nn.Linear(2, 2).cuda().double().float().to(torch.float32)
+    layer(x).float().sum().backward()
+assert not seen and layer.weight.grad is not None
+"""
+
+
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_a_cast_from_a_narrowed_tensor_copies_or_warns(tmp_path, device):
+    run(OFFROAD, "run", "--device", device, write(tmp_path, {"main.py": CASTS}) / "main.py", env=TESTS)
+
+
 def test_a_checkpoints_float64_is_converted_and_not_reinterpreted():
     """The emulated npu has no storages, so the CPU plays the device."""
     source = """
@@ -117,6 +185,35 @@ def caught_and_exits():
     except RuntimeError:
         sys.exit(1)
 
+def read(fail):
+    try:
+        fail()
+    except (RuntimeError, AssertionError) as error:
+        print(error, file=sys.stderr)
+
+def only_read():
+    read(mixed)
+
+def gate_only_read():
+    read(gate)
+
+def read_and_raised():
+    try:
+        mixed()
+    except Exception as error:
+        assert "--device" in str(error)
+        raise
+
+def named_and_exits():
+    try:
+        mixed()
+    except RuntimeError as error:
+        sys.exit(bool(error))
+
+def promoted():
+    torch.set_default_dtype(torch.float64)
+    there.long() / 2
+
 def own_hook():
     sys.excepthook = lambda *_: None
     mixed()
@@ -131,7 +228,7 @@ def unrelated_exit():
 
 for case in (
     mixed, in_a_thread, in_an_op, gate, exiting_gate, logged, caught_and_exits, own_hook, unrelated, unrelated_exit,
-    passing_gate,
+    passing_gate, only_read, gate_only_read, read_and_raised, named_and_exits, promoted,
 ):
     print("case", case.__name__, file=sys.stderr, flush=True)
     if not os.fork():
@@ -145,9 +242,23 @@ def test_a_failure_over_tensors_on_two_devices_names_the_remedy(tmp_path):
     stderr = run(OFFROAD, "run", write(tmp_path, {"main.py": FAILURES}) / "main.py", env=TESTS).stderr
     said = {part.split()[0]: part.count("--device cpu") for part in f"\n{stderr}".split("\ncase ")[1:]}
     unadvised = dict.fromkeys(("unrelated", "unrelated_exit", "passing_gate"), 0)
-    assert len(said) == 11 and said == dict.fromkeys(said, 1) | unadvised, stderr
+    assert len(said) == 16 and said == dict.fromkeys(said, 1) | unadvised, stderr
     assert "AssertionError: offroad: the program's check" in stderr
-    assert "main.py:20 was shown the CPU" in stderr
+    assert "main.py:20 was shown the CPU" in stderr and "npu, which has no float64" in stderr
+
+
+def test_a_script_without_gates_reads_the_remedy():
+    source = """
+        import torch
+        from support import npu
+
+        npu.start()
+        try:
+            torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu") + torch.ones(2).cuda()
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "--device cpu" in hosted(source, env=TESTS).stdout
 
 
 def test_an_installed_package_that_asks_is_blamed_only_for_its_own_failure(tmp_path):

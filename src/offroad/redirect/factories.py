@@ -80,14 +80,16 @@ def _function(name: str, public: list[Any], original: Function) -> Function:
         if _in_mode() or (like and args and has_torch_function_unary(args[0])):
             return handle_torch_function(public[0], args[:1] if like else (), *args, **kwargs)
         device, named_cuda = _destination(kwargs) if kwargs else (None, False)
-        if narrowing.kind:
+        if may_narrow := narrowing.kind:
             source = _first(args, kwargs) if follows or from_data else None
-            args = narrowing.factory(original, args, kwargs, source, shares=from_data)
+            is_narrowed = narrowing.factory(original, args, kwargs, source)
         has_out = "out" in kwargs and kwargs["out"] is not None
         if may_warn or has_out:
             made = callsites.call(sys._getframe().f_back, original, args, kwargs)
         else:
             made = original(*args, **kwargs)
+        if may_narrow and kwargs.get("dtype"):
+            made = (narrowing.widened if is_narrowed else narrowing.cast)(source, made)
         if type(made) is not Tensor and isinstance(made, Proxy) and made.node.target is original:
             made.node.target = public[0]
         elif from_data and kwargs.get("copy") is not False:

@@ -1,4 +1,4 @@
-"""Guesses at a tensor's side, and the warnings if they come to matter."""
+"""Guesses at whether CUDA would have copied a tensor, and the warnings if they come to matter."""
 
 import warnings
 import weakref
@@ -24,7 +24,11 @@ _SHARED = (
     "changed the source too. If it was on the host, CUDA would have changed only the result: pass "
     "copy=True. If it was on the device, the values are CUDA's."
 )
-
+_CAST = (
+    "offroad cannot tell whether this cast would have copied on CUDA, since float32 has taken float64's place, "
+    "and its source or its result was then written while the other lived. To have a copy, add .clone(); to have "
+    "none, remove the cast. `offroad run --device cpu` needs no guess."
+)
 _LOWERED = (
     "autocast('cuda') lowered this product, though a float32 tensor in it was made on the host. On CUDA it would "
     "have stayed in float32: move it out of the block. If the CPU is this program's device, there is nothing to do."
@@ -39,7 +43,7 @@ _warned: set[tuple[str, int]] = set()
 
 def _watches(tensor: Tensor, frame: FrameType) -> bool:
     line = frame.f_code.co_filename, frame.f_lineno
-    if line in _warned or type(tensor) not in sides.PLAIN or is_watched():
+    if line in _warned or is_watched():
         return False
     if len(counts := _watched[line]) >= _MOST_SHAPES:
         return False
@@ -52,7 +56,7 @@ def _watches(tensor: Tensor, frame: FrameType) -> bool:
 
 
 def copy(tensor: Tensor, make: Callable[[], Tensor], frame: FrameType) -> Tensor:
-    if not _watches(tensor, frame):
+    if type(tensor) not in sides.PLAIN or not _watches(tensor, frame):
         return make()
     # Inference tensors count no writes, so the copy is an ordinary one.
     needs_grad = torch.is_grad_enabled()
@@ -76,6 +80,19 @@ def alias(tensor: Tensor, frame: FrameType) -> Tensor:
     return made
 
 
+def cast(tensor: Tensor, made: Tensor, frame: FrameType) -> Tensor:
+    """For a cast to the dtype that the tensor has, which is to give `made`: the tensor itself, or a copy."""
+    if not _watches(tensor, frame):
+        return made
+    with torch._C.DisableTorchFunction():
+        if made is tensor and (tensor.requires_grad or type(made := tensor.detach()) is not type(tensor)):
+            return tensor
+        is_written = made.is_inference() and callsites.use(frame) is not callsites.Use.READ
+        source = tensor if tensor._base is None else tensor._base
+        _Pair(_CAST, frame, (tensor, made), (source, made), is_written)
+    return made
+
+
 def note_lowering(operands: Any) -> None:
     """Once: a program that was told of no GPU makes all its tensors on the host."""
     if "redirect.autocast.host" in report.events:
@@ -95,7 +112,8 @@ def note_lowering(operands: Any) -> None:
 def _counter(tensor: Tensor) -> Tensor:
     """A tensor whose version follows this one's, and which does not hold its memory."""
     counter = tensor.detach()
-    counter.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    if type(counter) is Tensor and counter.layout is torch.strided:
+        counter.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return counter
 
 
@@ -121,6 +139,6 @@ class _Pair:
         if self._line in _warned or not is_written:
             return
         _warned.add(self._line)
-        reason = "the transfer at {}:{} guessed a tensor's side, and a write followed".format(*self._line)
+        reason = "whether {}:{} copies a tensor was guessed, and a write followed".format(*self._line)
         report.event(f"redirect.transfer.{len(_warned)}", "applied", reason, report.ATTENTION)
         warnings.warn_explicit(self._message, RuntimeWarning, *self._line, module=self._module)

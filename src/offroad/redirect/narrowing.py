@@ -1,6 +1,11 @@
-"""On a device without float64, what a CUDA program puts there in float64 becomes float32."""
+"""On a device without float64, what a CUDA program puts there in float64 becomes float32.
+
+A cast between the two copies on CUDA, so memory that is made in float64's place is marked. What an operator computes
+from it is not, and there a cast is a guess.
+"""
 
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from offroad.base import devices, report
-from offroad.redirect import callers, callsites, swaps, target
+from offroad.redirect import callers, callsites, guesses, swaps, target
 from offroad.redirect.swaps import Function, Swaps
 
 # The kind of that device, once the program has asked for CUDA. Until then its own requests stay as they are.
@@ -22,6 +27,7 @@ _NARROWER: dict[Any, torch.dtype] = {
 _OF_ARRAYS = {"float64": torch.float64, "complex128": torch.complex128}
 # Both functions and methods, with a `dtype` to work in.
 _OPERATORS = ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod", "softmax", "log_softmax")
+_MARK = "_offroad_wide"
 
 # By a checkpoint's storage, so that tensors which shared one still do.
 _narrow_storages = WeakIdKeyDictionary()
@@ -60,21 +66,62 @@ def narrows(tensor: Tensor, dtype: Any) -> bool:
     return _is_dtype(dtype) and dtype in _NARROWER and _is_there(tensor.device)
 
 
-def move(tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
-    """The arguments of `Tensor.to`, in which CUDA has been translated."""
+def _storage(tensor: Any) -> Any:
+    if isinstance(tensor, Tensor):
+        with torch._C.DisableTorchFunction(), suppress(NotImplementedError):  # it is sparse, or within vmap
+            return tensor.untyped_storage()
+    return None
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    return hasattr(_storage(tensor), _MARK) and tensor.dtype in _NARROWER.values()
+
+
+def widened(source: Any, made: Any) -> Any:
+    """`made` is what torch made of `source`, in a dtype that has taken a wide one's place."""
+    if made is source and not _is_marked(source):
+        made = source.clone()
+    if (storage := _storage(made)) is not None:
+        setattr(storage, _MARK, True)
+    return made
+
+
+def cast(source: Any, made: Any, is_spelt: bool = False) -> Any:
+    """The same for any other dtype. Unless that `is_spelt` out, it may have been read from a narrowed tensor."""
+    if made is not source or "redirect.float64" not in report.events or made.dtype not in _NARROWER.values():
+        return made
+    if _is_marked(source):
+        made = source.clone()
+        if is_spelt:
+            return made
+    frame = callsites.caller()
+    return guesses.cast(source, made, frame) if frame and callsites.is_program(frame) else made
+
+
+def _moved(source: Any, made: Any) -> Any:
+    return made
+
+
+def move(
+    tensor: Tensor, args: Any, kwargs: dict[str, Any]
+) -> tuple[Tensor, Any, Any, Callable[[Any, Any], Any]]:
+    """The arguments of `Tensor.to`, in which CUDA has been translated, and what is to finish its result."""
     given = (*args, *kwargs.values())
+    if any(isinstance(value, Tensor) for value in given):
+        return tensor, args, kwargs, cast
     dtype = next(filter(_is_dtype, given), None)
-    if (dtype or tensor.dtype) not in _NARROWER or any(isinstance(value, Tensor) for value in given):
-        return tensor, args, kwargs
     device = args[0] if args and args[0] is not dtype else kwargs.get("device")
-    if not _is_there(tensor.device if device is None else device):
-        return tensor, args, kwargs
+    device = tensor.device if device is None else device
+    if (dtype or tensor.dtype) not in _NARROWER or not _is_there(device):
+        return tensor, args, kwargs, cast if dtype else _moved
     narrow = _narrowed(dtype or tensor.dtype)
     if dtype is None:
-        return tensor.to(narrow), args, kwargs
-    # On CUDA this makes a new tensor, which the program may write to.
+        return tensor.to(narrow), args, kwargs, widened
     options = {name: kwargs[name] for name in ("memory_format",) if name in kwargs}
-    return tensor, (tensor.device if device is None else device, narrow), options | {"copy": True}
+    copies = kwargs.get("copy") or [value for value in args if type(value) is bool][1:] == [True]
+    if _is_marked(tensor) and tensor.dtype is narrow and not copies:
+        return tensor, (device,), options, widened
+    return tensor, (device, narrow), options | {"copy": True}, widened
 
 
 def _natural_dtype(function: Function, args: Any, kwargs: dict[str, Any], source: Any) -> Any:
@@ -90,23 +137,33 @@ def _natural_dtype(function: Function, args: Any, kwargs: dict[str, Any], source
     return None
 
 
-def factory(function: Function, args: Any, kwargs: dict[str, Any], source: Any, shares: bool = False) -> Any:
-    """Rewrites the keywords, and gives the arguments.
-
-    `source` is what the result takes its dtype and device from, if it is given none. The function `shares` if
-    it may hand that back.
-    """
+def factory(function: Function, args: Any, kwargs: dict[str, Any], source: Any) -> bool:
+    """Narrows the keywords, and says if it did. Without them, the dtype and the device are those of `source`."""
     device = kwargs.get("device")
     if device is None and isinstance(source, Tensor):
         device = source.device
     if device is None or not _is_there(device) or kwargs.get("out") is not None:
-        return args
+        return False
     dtype = kwargs.get("dtype") or _natural_dtype(function, args, kwargs, source)
     if not (_is_dtype(dtype) and dtype in _NARROWER):
-        return args
+        return False
     kwargs["dtype"] = _narrowed(dtype)
-    is_same = shares and args and isinstance(source, Tensor) and source.dtype is kwargs["dtype"]
-    return (source.clone(), *args[1:]) if is_same else args
+    return True
+
+
+def _cdouble(original: Function) -> Function:
+    def cdouble(self: Tensor, **kwargs: Any) -> Any:
+        return (
+            self.to(torch.complex128, **kwargs)
+            if narrows(self, torch.complex128)
+            else original(self, **kwargs)
+        )
+
+    return cdouble
+
+
+def _cfloat(original: Function) -> Function:
+    return lambda self, **kwargs: cast(self, original(self, **kwargs), is_spelt=True)
 
 
 def _operator(original: Function) -> Function:
@@ -152,6 +209,8 @@ def _rebuilding(original: Function) -> Function:
 def _patch(group: Swaps) -> None:
     """Only on such a device, so that no other pays for the wrappers."""
     group.wrap(torch._utils, "_rebuild_tensor", _rebuilding)
+    group.wrap(Tensor, "cdouble", _cdouble)
+    group.wrap(Tensor, "cfloat", _cfloat)
     for name in _OPERATORS:
         group.wrap(Tensor, name, _operator)
         group.wrap_scriptable(torch, name, _operator)

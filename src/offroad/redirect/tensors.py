@@ -17,7 +17,7 @@ REASON = ".cuda(), .to(), pinned memory and torch.cuda's tensor types"
 
 _TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 # Their results are on the side of their tensors.
-_STAYING = ("half", "bfloat16", "float", "long", "int", "clone", "__deepcopy__")
+_STAYING = ("half", "bfloat16", "long", "int", "clone", "__deepcopy__")
 _ANSWERS: dict[str, str] = {}
 _dtype = torch.dtype
 _in_mode = torch._C._is_torch_function_mode_enabled
@@ -47,9 +47,10 @@ def _casting(original: Function, self: Any, args: Any, kwargs: dict[str, Any], d
 
 
 def _moving(original: Function, self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if narrowing.kind:
-        self, args, kwargs = narrowing.move(self, args, kwargs)
-    return _casting(original, self, args, kwargs, depth=2)
+    if not narrowing.kind:
+        return _casting(original, self, args, kwargs, depth=2)
+    source, args, kwargs, finish = narrowing.move(self, args, kwargs)
+    return finish(self, _casting(original, source, args, kwargs, depth=2))
 
 
 def _to(original: Function) -> Function:
@@ -59,7 +60,7 @@ def _to(original: Function) -> Function:
         # Models do this many times a step: `x.to(dtype)` and `x.to(y.device)`, where there is nothing to do.
         if type(self) is Tensor and not _in_mode():
             if stays:
-                if asked is self.dtype and len(args) == 1 and not kwargs:
+                if asked is self.dtype and len(args) == 1 and not kwargs and not narrowing.kind:
                     return original(self, asked)
             elif (asked is EITHER or asked is DEVICE) and not self.is_complex():
                 moved = original(self, *args, **kwargs)
@@ -128,6 +129,16 @@ def _staying(original: Function) -> Function:
     return staying
 
 
+def _float(original: Function) -> Function:
+    def float_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        made = _casting(original, self, args, kwargs)
+        if narrowing.kind:
+            made = narrowing.cast(self, made, is_spelt=True)
+        return made if made is self else sides.inherit(made, self)
+
+    return float_
+
+
 def _double(original: Function) -> Function:
     def double(self: Any, *args: Any, **kwargs: Any) -> Any:
         if narrowing.kind and narrowing.narrows(self, torch.float64):
@@ -141,6 +152,8 @@ def _double(original: Function) -> Function:
 def _type_as(original: Function) -> Function:
     def type_as(self: Any, other: Any) -> Any:
         moved = _casting(original, self, (other,), {})
+        if narrowing.kind:
+            moved = narrowing.cast(self, moved)
         return transfers.finish(self, moved, other) if sides.apart else moved
 
     return type_as
@@ -209,6 +222,8 @@ def _type(original: Function) -> Function:
         if narrowing.kind and narrowing.narrows(self, known):
             return self.to(known, non_blocking, **kwargs)
         moved = _casting(original, self, (known, non_blocking), kwargs)
+        if narrowing.kind:
+            moved = narrowing.cast(self, moved)
         if type(dtype) is _dtype:
             return moved if moved is self else sides.inherit(moved, self)
         # `x.type(y.type())` is a way to match y, whose type never names CUDA here.
@@ -237,7 +252,7 @@ def _set_default_tensor_type(original: Function) -> Function:
 
 def patch(swaps: Swaps) -> None:
     moves = {"to": _to, "cuda": _cuda, "cpu": _cpu, "type": _type, "type_as": _type_as, "numpy": _numpy}
-    casts = dict.fromkeys(_STAYING, _staying) | {"double": _double}
+    casts = dict.fromkeys(_STAYING, _staying) | {"float": _float, "double": _double}
     for name, replace in {**moves, **casts, "pin_memory": _pin}.items():
         swaps.wrap(Tensor, name, replace)
     swaps.wrap(FunctionalTensor, "cuda", _traced_cuda)
