@@ -420,8 +420,10 @@ def capability():
 
 @cpu_idiom
 def memory():
+    import gc
     import os
 
+    gc.collect()  # or it might free something between two readings
     free, total = torch.cuda.mem_get_info()
     assert 0 < free < total <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     assert torch.cuda.get_device_properties(0).total_memory == total
@@ -712,6 +714,7 @@ def attempt(name, afresh=False):
         offroad.uninstall()
         with warnings.catch_warnings(action="ignore"):
             offroad.install(device=DEVICE)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed would reach CUDA's too
     try:
         IDIOMS[name]()
     except BaseException:

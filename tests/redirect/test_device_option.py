@@ -116,7 +116,5 @@ def test_nccl_under_torchrun(tmp_path):
         assert run.determine_local_world_size("gpu") == 1
         run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "main.py"])
     """
-    result = hosted(
-        torchrun, cwd=write(tmp_path, {"main.py": WORKER}), env={"GLOO_SOCKET_IFNAME": "lo"}, timeout=120
-    )
+    result = hosted(torchrun, cwd=write(tmp_path, {"main.py": WORKER}), env={"GLOO_SOCKET_IFNAME": "lo"})
     assert result.stdout == "gloo gloo "

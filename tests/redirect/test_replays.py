@@ -10,6 +10,7 @@ def test_a_compiled_graph_is_the_eager_step():
         from torch.utils.flop_counter import FlopCounterMode
         from offroad.speedups.steps import loops
 
+        torch.manual_seed(0)
         torch.set_grad_enabled(False)
         up, down = torch.nn.Linear(64, 512).cuda(), torch.nn.Linear(512, 64).cuda()
         x, place = torch.zeros(2, 3, 64, device="cuda"), torch.zeros(1, dtype=torch.long, device="cuda")

@@ -456,4 +456,5 @@ def compiled_transfers():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    torch.manual_seed(0)
     check.print_outcomes()
