@@ -175,10 +175,15 @@ def test_kernels(run, subtests):
 
 
 def test_a_header_that_a_macro_names_is_not_forgotten(tmp_path):
-    source = '#define FILE "value.h"\n#include FILE\nextern "C" [[gnu::visibility("default")]] int f() { return VALUE; }'
+    source = """
+        #define NAME "value.h"
+        #include NAME
+        int min(int, int) { return VALUE; }  // outside a .cu file, this is no clash with CUDA's
+        extern "C" [[gnu::visibility("default")]] int f() { return min(0, 0); }
+    """
     for value in (1, 2):
-        write(tmp_path, {"a.cu": source, "value.h": f"#define VALUE {value}"})
-        built = build.library(extension.describe("a", [tmp_path / "a.cu"], [], [], []))
+        write(tmp_path, {"a.cpp": source, "value.h": f"#define VALUE {value}"})
+        built = build.library(extension.describe("a", [tmp_path / "a.cpp"], [], [], []))
         assert ctypes.CDLL(loading.as_operators(built)).f() == value
 
 

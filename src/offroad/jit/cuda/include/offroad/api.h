@@ -71,7 +71,7 @@ template <class Kernel>
 inline cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int, size_t) { return *blocks = 1, cudaSuccess; }
 template <class Kernel>
 inline cudaError_t cudaOccupancyMaxPotentialBlockSize(int* grid, int* block, Kernel, size_t = 0, int most = 0) {
-  return *grid = cudaDeviceProp().multiProcessorCount, *block = most ? min(most, 1024) : 1024, cudaSuccess;
+  return *grid = cudaDeviceProp().multiProcessorCount, *block = most ? offroad::min(most, 1024) : 1024, cudaSuccess;
 }
 
 inline cudaError_t cudaStreamCreate(cudaStream_t* stream) { return *stream = nullptr, cudaSuccess; }

@@ -124,8 +124,8 @@ concept SameOrVolatile = std::is_same_v<std::remove_volatile_t<A>, B>;
   inline int __hisinf(T a) { return isinf(float(a)) ? a.bits >> 15 ? -1 : 1 : 0; }                      \
   inline T __hneg(T a) { return __ushort_as_##name(a.bits ^ 0x8000); }                                  \
   inline T __habs(T a) { return __ushort_as_##name(a.bits & 0x7fff); }                                  \
-  inline T __hmax(T a, T b) { return max(float(a), float(b)); }                                         \
-  inline T __hmin(T a, T b) { return min(float(a), float(b)); }                                         \
+  inline T __hmax(T a, T b) { return offroad::max(float(a), float(b)); }                                \
+  inline T __hmin(T a, T b) { return offroad::min(float(a), float(b)); }                                \
   inline T __hmax_nan(T a, T b) { return __hisnan(a) || __hisnan(b) ? T(NAN) : __hmax(a, b); }          \
   inline T __hmin_nan(T a, T b) { return __hisnan(a) || __hisnan(b) ? T(NAN) : __hmin(a, b); }          \
   inline T __hfma(T a, T b, T c) { return double(a) * double(b) + double(c); }                          \

@@ -33,8 +33,8 @@ inline double inverse_of_erf(double y) {
   }
   return copysign(high, y);
 }
-}  // namespace offroad
 
+// Only a .cu file sees these, since a .cpp file may define its own.
 #define OFFROAD_EXTREMES(Result, A, B)                                                       \
   constexpr Result min(A a, B b) { return (Result)a < (Result)b ? a : b; }   \
   constexpr Result max(A a, B b) { return (Result)a > (Result)b ? a : b; }
@@ -53,10 +53,12 @@ OFFROAD_REAL_EXTREMES(float, float, float)
 OFFROAD_REAL_EXTREMES(double, double, double)
 OFFROAD_REAL_EXTREMES(double, float, double)
 OFFROAD_REAL_EXTREMES(double, double, float)
-constexpr long long llmin(long long a, long long b) { return min(a, b); }
-constexpr long long llmax(long long a, long long b) { return max(a, b); }
-constexpr unsigned umin(unsigned a, unsigned b) { return min(a, b); }
-constexpr unsigned umax(unsigned a, unsigned b) { return max(a, b); }
+}  // namespace offroad
+
+constexpr long long llmin(long long a, long long b) { return offroad::min(a, b); }
+constexpr long long llmax(long long a, long long b) { return offroad::max(a, b); }
+constexpr unsigned umin(unsigned a, unsigned b) { return offroad::min(a, b); }
+constexpr unsigned umax(unsigned a, unsigned b) { return offroad::max(a, b); }
 
 // These are templates so that a C library's own, or a program's, may stand beside them.
 #define OFFROAD_REAL(name, value)                                      \
@@ -102,7 +104,7 @@ using ::offroad_frexp, ::offroad_memcpy, ::offroad_memset, ::offroad_modf, ::off
 
 template <class X, class T> inline void sincospi(X x, T* sine, T* cosine) { *sine = sinpi(T(x)), *cosine = cospi(T(x)); }
 template <class X> inline void sincospif(X x, float* sine, float* cosine) { sincospi(x, sine, cosine); }
-inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0; }
+inline float __saturatef(float x) { return x > 0 ? offroad::min(x, 1.f) : 0; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float fdividef(float a, float b) { return a / b; }
 inline float __frsqrt_rn(float x) { return 1 / sqrt(double(x)); }
@@ -208,8 +210,8 @@ inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
   OFFROAD_PACKED(__vaddss##count, Signed, (offroad::saturated<Signed, int>(a + b)))                                      \
   OFFROAD_PACKED(__vsubss##count, Signed, (offroad::saturated<Signed, int>(a - b)))                                      \
   OFFROAD_PACKED(__vcmpeq##count, Signed, -(a == b)) OFFROAD_PACKED(__vcmpne##count, Signed, -(a != b))                  \
-  OFFROAD_PACKED(__vmaxs##count, Signed, max(a, b)) OFFROAD_PACKED(__vmins##count, Signed, min(a, b))                    \
-  OFFROAD_PACKED(__vmaxu##count, Unsigned, max(a, b)) OFFROAD_PACKED(__vminu##count, Unsigned, min(a, b))
+  OFFROAD_PACKED(__vmaxs##count, Signed, offroad::max(a, b)) OFFROAD_PACKED(__vmins##count, Signed, offroad::min(a, b))                    \
+  OFFROAD_PACKED(__vmaxu##count, Unsigned, offroad::max(a, b)) OFFROAD_PACKED(__vminu##count, Unsigned, offroad::min(a, b))
 OFFROAD_ALL_PACKED(4, int8_t, uint8_t)
 OFFROAD_ALL_PACKED(2, int16_t, uint16_t)
 

@@ -3,6 +3,7 @@
 #undef __forceinline__
 #define __restrict__  // other threads write through their own copies of such a pointer
 #ifdef OFFROAD_CU
+using offroad::max, offroad::min;
 #define __CUDACC__ 1
 #define __NVCC__ 1
 #define __CUDA_ARCH__ 800

@@ -120,7 +120,7 @@ OFFROAD_SHUFFLE(__shfl_xor, (lane ^ by) < end ? lane ^ by : lane)
   template <class T> inline T __reduce_##name##_sync(unsigned mask, T value) {      \
     return offroad::over_lanes(mask, value, [](T a, T b) -> T { return result; });  \
   }
-OFFROAD_REDUCTION(add, a + b) OFFROAD_REDUCTION(min, min(a, b)) OFFROAD_REDUCTION(max, max(a, b))
+OFFROAD_REDUCTION(add, a + b) OFFROAD_REDUCTION(min, offroad::min(a, b)) OFFROAD_REDUCTION(max, offroad::max(a, b))
 OFFROAD_REDUCTION(and, a & b) OFFROAD_REDUCTION(or, a | b) OFFROAD_REDUCTION(xor, a ^ b)
 
 // Templates, so that a program's own overloads for other types win. Those for words win over a program's template.
