@@ -327,3 +327,11 @@ def test_the_text_embeddings_stay_in_a_file_that_may_be_replaced(copy, monkeypat
         file.unlink()
         file.write_bytes(b"")
     assert (loaded.speak("Quite new words.", [], **options) == want).all()
+
+
+@pytest.mark.filterwarnings("ignore:chunk")
+def test_weights_on_huge_pages_give_the_same_speech(monkeypatch):
+    call, options = ("Hello.", [Reference(FOLDER / "ref0.wav", "One.")]), {"seed": 1, "max_frames": 20}
+    want = speaker().speak(*call, **options)
+    monkeypatch.setattr("offroad.ops._pages._HUGE", 1)
+    assert torch.equal(Speaker(CHECKPOINT, dtype="float32").speak(*call, **options), want)

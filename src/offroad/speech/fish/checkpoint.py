@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from offroad.base.errors import InputError
+from offroad.ops import _pages
 from offroad.ops._extents import reach
 from offroad.speech.fish import config
 from offroad.speech.fish.config import Shapes
@@ -111,7 +112,7 @@ class Mapped(dict[str, Tensor]):
 
     def read(self, name: str) -> Tensor:
         mapped = self[name]
-        values = torch.empty(reach(mapped.shape, mapped.stride()), dtype=mapped.dtype, device="cpu")
+        values = _pages.empty([reach(mapped.shape, mapped.stride())], mapped.dtype, mapped.device)
         return self._fill(values, mapped.data_ptr() - self._address).as_strided(mapped.shape, mapped.stride())
 
 
@@ -162,7 +163,7 @@ class Checkpoint:
     def tensor(self, name: str) -> Tensor:
         """Read, not mapped: a process that maps a file ends with SIGBUS if the file is then copied over."""
         path, entry, start = self._files[name]
-        tensor = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="cpu")
+        tensor = _pages.empty(entry["shape"], _DTYPES[entry["dtype"]], torch.device("cpu"))
         return self._fill(path, tensor, start + entry["data_offsets"][0])
 
     def _fill(self, path: Path, tensor: Tensor, offset: int) -> Tensor:

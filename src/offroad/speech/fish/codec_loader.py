@@ -54,7 +54,7 @@ class Loader:
         return (self._tensors.read(name) if isinstance(self._tensors, Mapped) else tensor).float()
 
     def place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
+        return tensor.contiguous().to(self._device)
 
     def numbered(self, pattern: str, first: int = 0) -> range:
         """The numbers, from `first`, for which the pattern starts a tensor's name."""

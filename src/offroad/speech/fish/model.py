@@ -42,12 +42,12 @@ class Model(nn.Module):
         """With `text_rows`, the largest table is left in its file."""
         super().__init__()
         self.config, self.device, self.dtype, self.positions = config, device, dtype, positions
-        # The native kernel widens weights as it reads them, so they stay as they lie in the file.
+        # The native kernel widens weights as it reads them, so they keep the file's dtype.
         as_stored = device.type == "cpu" and _extension.module is not None
 
         def place(tensor: Tensor, bits: int = 0) -> Any:
             if tensor.dim() == 1:
-                return tensor.float().to(device, copy=True)
+                return tensor.float().to(device)
             if bits:
                 return packed.place(tensor, bits, device, dtype)
             return tensor if as_stored else tensor.to(dtype).to(device)
