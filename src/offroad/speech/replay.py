@@ -55,7 +55,7 @@ class Replayed:
             with (
                 # When a capture fails, torch does not go back to the caller's stream.
                 torch.cuda.stream(self._stream) if rows.is_cuda else nullcontext(),
-                # Other threads may be decoding audio meanwhile.
+                # The program's other threads may be using CUDA meanwhile.
                 torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
             ):
                 result = self._step(rows, bounds)

@@ -1,6 +1,5 @@
 """The causal codec, between frames of codes and 44.1 kHz audio. It always computes in fp32."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
@@ -114,10 +113,10 @@ class Decoder(nn.Module):
 
 
 class Codec:
-    """Checks the whole file at once, and loads each half when it is first needed."""
+    """Checks the whole file at once, and loads each half when it is first needed. One thread uses it at a time."""
 
     def __init__(self, read: Callable[[], Mapping[str, Tensor]], device: torch.device) -> None:
-        self._read, self._device, self._lock = read, device, threading.Lock()
+        self._read, self._device = read, device
         self._encoder: Encoder | None = None
         self._decoder: Decoder | None = None
         check = Loader(read(), torch.device("meta"))
@@ -131,14 +130,12 @@ class Codec:
         self.hop, self.codebook_sizes = decoder.hop, [len(table) for table in decoder.tables]
 
     def encoder(self) -> Encoder:
-        with self._lock:
-            self._encoder = self._encoder or Encoder(Loader(self._read(), self._device))
-            return self._encoder
+        self._encoder = self._encoder or Encoder(Loader(self._read(), self._device))
+        return self._encoder
 
     def decoder(self) -> Decoder:
-        with self._lock:
-            self._decoder = self._decoder or Decoder(Loader(self._read(), self._device))
-            return self._decoder
+        self._decoder = self._decoder or Decoder(Loader(self._read(), self._device))
+        return self._decoder
 
     def encode(self, samples: Tensor, carried: Carried | None = None) -> Tensor:
         """Codes (frames, codebooks), on the CPU. `carried` joins pieces that hold whole frames."""
