@@ -1,10 +1,12 @@
 """`generate` with its decode steps replayed, against the same call with torch's own operators."""
 
+import array
 import collections
 import copy
 import functools
 import gc
 import pickle
+import threading
 import types
 import warnings
 import weakref
@@ -15,11 +17,17 @@ import torch
 import transformers
 from patches.decoding_models import CONFIGS, build, prompts
 from torch.testing import assert_close
+from transformers import cache_utils, masking_utils
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import offroad
 from offroad.base import report
 from offroad.speedups.steps import purity
+from offroad.speedups.steps.trace import Unfit
 from offroad.speedups.steps.watch import Watch
+from offroad.speedups.weights.store import Store
+from offroad.speedups.weights.tensor import Weight
 
 TOKENS = 12
 OPTIONS = {
@@ -162,6 +170,14 @@ def mlp(model):
     return model.model.layers[0].mlp
 
 
+def sharper(*args, scaling, **kwargs):
+    return sdpa_attention_forward(*args, scaling=scaling * 3, **kwargs)
+
+
+def doubled_values(self, keys, values, *args, update=cache_utils.Cache.update, **kwargs):
+    return update(self, keys, values * 2, *args, **kwargs)
+
+
 CHANGES = {
     "a weight in place": lambda m, _: mlp(m).up_proj.weight.data.mul_(3),
     "a weight's data": lambda m, _: setattr(mlp(m).up_proj.weight, "data", mlp(m).up_proj.weight.data * 3),
@@ -178,6 +194,10 @@ CHANGES = {
     "a function": lambda _, patch: patch.setattr(
         transformers.models.llama.modeling_llama, "rotate_half", torch.neg
     ),
+    "a registered function": lambda _, patch: patch.setitem(
+        transformers.AttentionInterface._global_mapping, "sdpa", sharper
+    ),
+    "a method of the cache": lambda _, patch: patch.setattr(cache_utils.Cache, "update", doubled_values),
 }
 
 
@@ -219,6 +239,20 @@ class OtherSettings:
     value = 3.0
 
 
+class Marked(torch.nn.Parameter):
+    pass
+
+
+@functools.wraps(torch.nn.Identity.forward)
+def wrapped(x, by=1.0):
+    return x * by
+
+
+@functools.lru_cache(1)
+def remembered():
+    return Settings()
+
+
 class Scaled(torch.nn.Identity):
     _factor = 1.0
 
@@ -228,10 +262,15 @@ class Scaled(torch.nn.Identity):
         self.slotted.value, self.namespace = 1.0, types.ModuleType("settings")
         self.namespace.value, self.times = 1.0, functools.partial(torch.mul, other=1.0)
         self.lookup = (table := {"value": 1.0}).get
-        HIDDEN[:] = [table]
+        HIDDEN[:] = [table, Settings(), {"value": 1.0}]
+        self.weak, self.proxy = weakref.ref(HIDDEN[1]), types.MappingProxyType(HIDDEN[2])
+        remembered()
+        self.local, self.wrapped = threading.local(), wrapped
+        self.plain, self.marked, self.wide = torch.ones(2), Marked(torch.ones(2)), torch.ones(2).double()
 
     def forward(self, x, by=1.0):
         held = self.slotted.value * self.settings.value * self.namespace.value * self.queue[0]
+        held *= remembered().value * getattr(self.namespace, "extra", 1.0)
         return self.times(x) * (held * self.lookup("value") * self._factor * by)
 
 
@@ -246,6 +285,16 @@ INDIRECT_CHANGES = {
     "a partial": lambda m, _: m.times.keywords.update(other=3.0),
     "a namespace": lambda m, _: setattr(m.namespace, "value", 3.0),
     "a method's object": lambda *_: HIDDEN[0].update(value=3.0),
+    "a weak reference's object": lambda *_: setattr(HIDDEN[1], "value", 3.0),
+    "a proxy's table": lambda *_: HIDDEN[2].update(value=3.0),
+    "a tensor's attribute": lambda m, _: setattr(m.plain, "value", 3.0),
+    "a tensor's method": lambda _, patch: patch.setattr(torch.Tensor, "norm", torch.sum),
+    "a subclass's data": lambda m, _: setattr(m.marked, "data", m.marked.data * 3),
+    "a float64 tensor's data": lambda m, _: setattr(m.wide, "data", m.wide * 3),
+    "a list in a library's class": lambda _, __: torch.nn.Identity.shared.append(3.0),
+    "a wrapper's default": lambda _, patch: patch.setattr(wrapped, "__defaults__", (3.0,)),
+    "a remembered result": lambda _, patch: patch.setattr(remembered(), "value", 3.0),
+    "a name that was absent": lambda m, _: setattr(m.namespace, "extra", 3.0),
     "a default": lambda _, patch: patch.setattr(Scaled.forward, "__defaults__", (3.0,)),
     "a function's code": lambda _, patch: patch.setattr(
         Scaled.forward, "__code__", (lambda _, x: x).__code__
@@ -255,11 +304,124 @@ INDIRECT_CHANGES = {
 
 @pytest.mark.parametrize("change", INDIRECT_CHANGES)
 def test_a_change_outside_any_dict_of_the_model_is_seen(change, monkeypatch):
+    monkeypatch.setattr(torch.nn.Identity, "shared", [], raising=False)
     watch = Watch(module := Scaled(), frozenset(), None)
     assert purity.observe(functools.partial(module, torch.ones(2)), watch)[1] is None
     assert not watch.has_changed()
     INDIRECT_CHANGES[change](module, monkeypatch)
     assert watch.has_changed()
+
+
+def test_another_thread_has_other_local_values():
+    watch, seen = Watch(module := Scaled(), frozenset(), None), []
+    thread = threading.Thread(target=lambda: seen.append(watch.has_changed()))
+    thread.start()
+    thread.join()
+    assert seen == [True] and not watch.has_changed() and module
+
+
+@pytest.mark.parametrize("make", [lambda: array.array("f", [1]), lambda: weakref.proxy(Settings())])
+def test_what_cannot_be_watched_is_refused(make):
+    module = torch.nn.Identity()
+    vars(module)["held"] = make()
+    with pytest.raises(Unfit, match="cannot be watched"):
+        Watch(module, frozenset(), None)
+
+
+def forgetful_update(self, keys, values, *args, update=cache_utils.DynamicLayer.update, **kwargs):
+    keys, values = update(self, keys, values, *args, **kwargs)
+    return keys, values * (0.5 if keys.shape[2] > 8 else 1)
+
+
+def recent_mask(**kwargs):
+    return masking_utils.create_causal_mask(
+        **kwargs, and_mask_function=masking_utils.sliding_window_overlay(8)
+    )
+
+
+def scaled_by_length(module, q, k, *args, **kwargs):
+    return sdpa_attention_forward(module, q * (1 + min(k.shape[2], 300) // 8 % 2), k, *args, **kwargs)
+
+
+class CountingInCache(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, cache=None, **kwargs):
+        cache.steps = getattr(cache, "steps", 0) + 1
+        out = super().forward(input_ids, cache=cache, **kwargs)
+        out["logits"] = out.logits * cache.steps
+        return out
+
+
+def short_cache(*_):
+    cache = transformers.DynamicCache()
+    cache.layers += [cache_utils.DynamicSlidingWindowLayer(8) for _ in range(2)]
+    return cache
+
+
+def unused_window(model, _):
+    model.config.sliding_window = 8
+    return transformers.DynamicCache()
+
+
+LATER_DIFFERENCES = {
+    "a cache with a window of its own": short_cache,
+    "a window that the model ignores": unused_window,
+    "a layer's update": lambda _, patch: patch.setattr(cache_utils.DynamicLayer, "update", forgetful_update),
+    "a mask": lambda _, patch: patch.setattr(
+        transformers.models.llama.modeling_llama, "create_causal_mask", recent_mask
+    ),
+    "the number of keys": lambda _, patch: patch.setitem(
+        ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", scaled_by_length
+    ),
+    "a count in the cache": lambda m, _: setattr(m, "__class__", CountingInCache),
+}
+
+
+@pytest.mark.parametrize("difference", LATER_DIFFERENCES)
+def test_a_step_that_agrees_with_its_replay_only_at_first(difference):
+    def run():
+        model = build("llama")
+        with pytest.MonkeyPatch.context() as patch:
+            cache = LATER_DIFFERENCES[difference](model, patch)
+            return model.generate(**prompts(4), **OPTIONS, **({} if cache is None else {"cache": cache}))
+
+    want = run()
+    with speedups():
+        same(run(), want)
+        assert why_eager()
+
+
+class Passing(transformers.MistralForCausalLM):
+    def forward(self, input_ids, attention_mask=None, position_ids=None, cache=None, **kwargs):
+        return super().forward(input_ids, attention_mask, position_ids, cache=cache, **kwargs)
+
+
+def test_a_subclass_that_passes_on_the_mask_and_a_cache_without_a_window_is_replayed(calls):
+    model = build("mistral")
+    model.__class__ = Passing
+    want = model.generate(**prompts(4, 2), **OPTIONS, cache=transformers.DynamicCache())
+    with speedups():
+        same(model.generate(**prompts(4, 2), **OPTIONS, cache=transformers.DynamicCache()), want)
+        assert replays(calls) == TOKENS - 2, why_eager()
+
+
+def test_a_write_to_what_a_rounded_weight_was_made_from(calls):
+    def run():
+        model = build("llama")
+        source = mlp(model).up_proj.weight.detach()
+        (store := Store(source, 8, False)).settle()
+        mlp(model).up_proj.weight = torch.nn.Parameter(Weight.of(store))
+
+        def write(ids, scores):
+            if ids.shape[1] == 8:
+                source.mul_(-2)
+            return scores
+
+        return model.generate(**prompts(4), **OPTIONS, logits_processor=[write])
+
+    want = run()
+    with speedups():
+        same(run(), want)
+        assert replays(calls) >= 3, why_eager()
 
 
 def test_keys_that_the_program_keeps_stay_as_they_were(calls):

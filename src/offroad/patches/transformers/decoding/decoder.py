@@ -11,12 +11,13 @@ from transformers import GenerationMixin
 
 from offroad.base import report
 from offroad.ops._modes import is_watched
-from offroad.patches.transformers.decoding import mirror, recording
+from offroad.patches.transformers.decoding import fitness, mirror, recording
 from offroad.patches.transformers.decoding.recording import Inputs, Recording
 from offroad.speedups import steps
 from offroad.speedups.steps import purity
 from offroad.speedups.steps.trace import Unfit
 from offroad.speedups.steps.watch import Watch
+from offroad.speedups.weights.tensor import Weight
 
 _LIBRARIES = frozenset({"transformers", "peft", "einops", "kernels", "huggingface_hub", "numpy", "packaging"})
 _ATTRIBUTE = "_offroad_steps"
@@ -80,7 +81,9 @@ def _may_read_cache(model: Any, cache: Any) -> bool:
     """Between two steps. Keeping a small model's cache up to date takes a twentieth of its step."""
     methods = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
     is_plain = all(
-        getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name) for name in methods
+        getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
+        and fitness.is_transformers(getattr(model, name))
+        for name in methods
     )
     return not is_plain or model.is_remote_code() or getattr(cache, "_is_user_defined", False)
 
@@ -88,6 +91,19 @@ def _may_read_cache(model: Any, cache: Any) -> bool:
 def _is_observed() -> bool:
     is_traced = sys.getprofile() is not None or sys.gettrace() is not None
     return is_traced or is_watched() or torch.is_grad_enabled() or torch._C._autograd._profiler_enabled()
+
+
+def _watch(model: Any, library: _Library, cache: Any) -> Watch:
+    # A program's own file may be named `kernels`.
+    is_theirs = hasattr(sys.modules.get("kernels"), "kernelize")
+    watch = Watch(
+        model, _LIBRARIES if is_theirs else _LIBRARIES - {"kernels"}, library, mirror.classes(cache)
+    )
+    for weight in model.parameters():
+        # A rounded weight follows a write to the tensor that it was made from, which only an eager step notices.
+        if isinstance(weight, Weight) and (source := weight.store.source) and source.floats() is not None:
+            watch.poll(source.is_written)
+    return watch
 
 
 class Decoder:
@@ -158,6 +174,7 @@ class Decoder:
         """Finds a recording or makes one. Returns the step's result if it had to run it."""
         library, cache = self._library, mirror.signature(inputs.cache)
         inputs.check(self.model)
+        fitness.check_methods(inputs.cache)
         form, length = (inputs.form, cache), mirror.length(inputs.cache) or 0
         capacity = max(1 << (length + min(self._tokens_left + 1, _LEAST_ROOM)).bit_length(), 2 * _LEAST_ROOM)
         library.entries[:] = [entry for entry in library.entries if not entry.watch.has_changed()]
@@ -171,7 +188,7 @@ class Decoder:
             library.credit += _EAGER_CREDIT
             return _explain(self.model, "its shapes or its attributes changed too often")
 
-        watch = Watch(self.model, _LIBRARIES, library)
+        watch = _watch(self.model, library, inputs.cache)
         library.credit -= _RECORDING_COST
         before = mirror.duplicate(inputs.cache)
         eager, fault = purity.observe(lambda: self.model(**given), watch)

@@ -23,6 +23,7 @@ _KNOWN_LAYERS = {
     "LinearAttentionAndSlidingWindowAttentionLayer",
 }
 _GROWING = ("keys", "values")
+_OF_GROWTH = (*_GROWING, "cumulative_length", "_shared", "_is_updated")
 
 Slot = tuple[dict[Any, Any], Any]  # where a tensor is kept
 
@@ -33,29 +34,33 @@ def _parts(cache: Any) -> list[Any]:
     return [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
 
 
+def classes(cache: Any) -> set[type]:
+    return {type(cache), *(type(each) for part in _parts(cache) for each in (part, *part.layers))}
+
+
+def layers(cache: Any) -> list[Any]:
+    """Those of the cache that grows."""
+    return _parts(cache)[0].layers
+
+
 def _growing(cache: Any) -> list[Any]:
-    layers = _parts(cache)[0].layers
     return [
         x
-        for x in layers
+        for x in layers(cache)
         if isinstance(x, cache_utils.DynamicLayer) and x.is_initialized and x.keys.dim() == 4
     ]
 
 
 def _fields(cache: Any) -> Iterator[Slot]:
-    """All that the layers hold, but for what grows."""
+    """All that the cache and its layers hold, but for what grows."""
     growing = set(map(id, _growing(cache)))
-    for layer in (layer for part in _parts(cache) for layer in part.layers):
-        for name, value in vars(layer).items():
+    for holder in (each for part in _parts(cache) for each in (part, *part.layers)):
+        skipped = _OF_GROWTH if id(holder) in growing else ("layers", "_is_user_defined")
+        for name, value in vars(holder).items():
             if type(value) is dict:
                 yield from ((value, key) for key in value)
-            elif id(layer) not in growing or name not in (
-                *_GROWING,
-                "cumulative_length",
-                "_shared",
-                "_is_updated",
-            ):
-                yield vars(layer), name
+            elif name not in skipped:
+                yield vars(holder), name
 
 
 def _states(cache: Any) -> list[Slot]:
@@ -98,16 +103,19 @@ def length(cache: Any) -> int | None:
     return lengths.pop() if lengths else None
 
 
+def _copied(holder: Any) -> Any:
+    twin = copy.copy(holder)
+    vars(twin).update({name: x.copy() for name, x in vars(holder).items() if type(x) in (dict, list)})
+    return twin
+
+
 def duplicate(cache: Any) -> Any:
     """A step does not change the copy: it replaces keys and values, and writes only the other states."""
-    twin = copy.copy(cache)
-    vars(twin).update({name: copy.copy(value) for name, value in vars(cache).items() if type(value) is dict})
+    twin = _copied(cache)
     if len(parts := _parts(cache)) > 1:
         twin.self_attention_cache, twin.cross_attention_cache = map(duplicate, parts)
         return twin
-    twin.layers = [copy.copy(layer) for layer in cache.layers]
-    for layer in twin.layers:
-        vars(layer).update({name: dict(value) for name, value in vars(layer).items() if type(value) is dict})
+    twin.layers = list(map(_copied, cache.layers))
     for table, key in _states(twin):
         table[key] = table[key].clone()
     return twin

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from transformers import masking_utils
 
-from offroad.patches.transformers.decoding import current, mirror
+from offroad.patches.transformers.decoding import current, fitness, mirror
 from offroad.speedups.steps import recorder
 from offroad.speedups.steps.attention import masked_attention
 from offroad.speedups.steps.program import Program
@@ -118,6 +118,7 @@ class Recording:
     def __init__(self, model: Any, inputs: Inputs, capacity: int, watch: Watch) -> None:
         """It records a blank first token, so that a value read behind the recorder's back fails the check."""
         self.watch = watch
+        fitness.check_windows(model, inputs.cache)
         with torch.inference_mode(False), torch.no_grad():
             self.mirror = mirror.Mirror(inputs.cache, capacity)
             leaves = [torch.zeros_like(x) if isinstance(x, Tensor) else x for x in inputs.leaves]
@@ -127,7 +128,13 @@ class Recording:
 
         def step() -> Any:
             masks = _masks(model, given, self._padding) if self.mirror.reserved else None
-            return model(**given, **{inputs.mask_name: masks})
+            if not (watch.own_code and self.mirror.reserved):
+                return model(**given, **{inputs.mask_name: masks})
+            with fitness.OwnCode(model, watch, capacity, masks) as guard:
+                returned = model(**given, **{inputs.mask_name: masks})
+            if guard.fault:
+                raise Unfit(guard.fault)
+            return returned
 
         before, current.is_recording = self.mirror.contents(), True
         try:
