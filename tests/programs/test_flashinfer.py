@@ -74,6 +74,38 @@ LOOKING = """
         close(layer(x.as_subclass(OnCuda)), x @ utils.dequantize_nvfp4(*rounded).T)
 """
 
+# On CUDA a plan copies a host tensor, and keeps one on the device by reference.
+REUSING = """
+    import warnings
+    from xformers.ops.fmha.attn_bias import BlockDiagonalPaddedKeysMask
+
+    def planned(last):
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace)
+        wrapper.plan(ints(0, 1, 3), ints(4, 2, 7), last, 2, 1, 64, 4)
+        return wrapper
+
+    with torch.inference_mode():
+        for last, want, warnings_due in (
+            (ints(1, 2, device="cpu"), (1, 2), 0),
+            (ints(1, 2), (2, 3), 0),
+            (ints(1, 1, device="cpu").cumsum(0).int(), (1, 2), 1),  # an operator's result has no side
+        ):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                wrapper = planned(last)
+                wrapper.run(x[:, :2], cache)
+                last += 1
+                for _ in range(2):
+                    close(wrapper.run(x[:, :2], cache), planned(ints(*want)).run(x[:, :2], cache))
+            said = [each.filename for each in caught if "last_page_len changed" in str(each.message)]
+            assert said == [__file__] * warnings_due == [each.filename for each in caught], caught
+
+    lengths = BlockDiagonalPaddedKeysMask.from_seqlens([1], 8, [3]).k_seqinfo.seqlen
+    on_host = lengths.cpu()
+    lengths += 1
+    assert on_host.tolist() == [3]
+"""
+
 
 def test_those_who_only_look_keep_their_path_and_an_engine_gets_ours(tmp_path):
     source = """
@@ -93,7 +125,7 @@ def test_those_who_only_look_keep_their_path_and_an_engine_gets_ours(tmp_path):
     with pytest.raises(RuntimeError, match="positions has a place outside"):
         graph.replay()
     """
-    run_host(tmp_path, ["diffusers"], LOOKING + ENGINE + source)
+    run_host(tmp_path, ["diffusers"], LOOKING + ENGINE + REUSING + source)
 
 
 def test_the_real_package_gets_our_kernels_and_wrappers(tmp_path):

@@ -1,4 +1,4 @@
-"""Attention under a custom mask, or with ALiBi over later keys, which the op does not take. Also merging."""
+"""Attention under a custom mask, or with ALiBi over later keys, which the op does not take."""
 
 import math
 
@@ -6,22 +6,17 @@ import torch
 from torch import Tensor
 
 from offroad.ops._indexing import spread, take_rows
+from offroad.shims._flash import merge
 from offroad.shims.flashinfer._batch import Batch, Scoring
 
 _SCORES_PER_BLOCK = 1 << 22
 _KEY_BLOCK = 2048
 
 
-def _weights(logits: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+def _weights(logits: Tensor) -> tuple[Tensor, Tensor]:
     """A softmax that gives zeros where all are -inf, and its LSE."""
-    lse = logits.logsumexp(axis, keepdim=True)
-    return (logits - torch.where(lse == -math.inf, 0, lse)).exp(), lse.squeeze(axis)
-
-
-def merged(values: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over all keys, from that over each part of them. The parts are the first axis, and LSEs in base e."""
-    weights, total = _weights(lse, 0)
-    return (values * weights[..., None]).sum(0), total
+    lse = logits.logsumexp(-1, keepdim=True)
+    return (logits - torch.where(lse == -math.inf, 0, lse)).exp(), lse.squeeze(-1)
 
 
 def attend(
@@ -59,9 +54,9 @@ def attend(
             seen = _seen(
                 batch, scoring.window_left, query[:, None], key, q_lens[..., None], kv_lens[..., None]
             )
-            weights, sums = _weights(torch.where(seen[:, None], scores, -math.inf), -1)
+            weights, sums = _weights(torch.where(seen[:, None], scores, -math.inf))
             part = (weights.view(*some_v.shape[:2], -1, len(key)) @ some_v).view(shape).transpose(1, 2)
-            out[rows], lse[rows] = merged(torch.stack([out[rows], part]), torch.stack([lse[rows], sums.mT]))
+            out[rows], lse[rows] = merge(torch.stack([out[rows], part]), torch.stack([lse[rows], sums.mT]))
     return out[:-1], lse[:-1]
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from offroad.base.errors import InputError
 from offroad.ops._checks import FLOATS, INTEGERS, is_expanded
+from offroad.shims._extension import check_shape
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -23,13 +24,8 @@ def check(
     """In `shape`, a string stands for any size."""
     if not isinstance(value, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(value).__name__}")
-    if shape is not None and (
-        len(shape) != value.dim()
-        or any(
-            not isinstance(want, str) and want != got for want, got in zip(shape, value.shape, strict=True)
-        )
-    ):
-        raise InputError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(value.shape)}")
+    if shape is not None:
+        check_shape(name, value, *shape)
     if value.dtype not in dtypes:
         raise InputError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, not {value.dtype}")
     if device is not None and value.device != device:

@@ -1,5 +1,6 @@
 """What the batch wrappers share: `plan` checks a batch on the host and keeps it, and `run` reads no value back."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from offroad.base.errors import InputError
+from offroad.ops._modes import is_watched
 from offroad.shims._common import overwrite
 from offroad.shims.flashinfer._batch import Batch, Scoring
 from offroad.shims.flashinfer._tensors import check, check_choice, check_indices, check_layout, dtype_of
@@ -14,6 +16,11 @@ from offroad.shims.flashinfer.quantization import segment_packbits
 
 # Each names a kernel for the same result. "cudnn" counts its offsets in elements, and is refused.
 _BACKENDS = ("auto", "fa2", "fa3", "trtllm-gen", "cutlass", "cute-dsl")
+
+_CHANGED = (
+    "{} changed between plan and run, and offroad cannot tell whether it was on the host. It uses the planned "
+    "values, as CUDA does for a host tensor. For a tensor on the device CUDA would read the new ones: plan again."
+)
 
 DType = str | torch.dtype
 
@@ -123,6 +130,11 @@ def packed_masks(
     return {"custom_mask": packed, "mask_indptr": indptr}
 
 
+def _has_no_side(x: Tensor) -> bool:
+    """Whether the redirect cannot tell the host's from the device's here. Such tensors share one device object."""
+    return x.is_cpu and x.device is (x[:0] + 0).device
+
+
 class Wrapper:
     """Engines read and set upstream's private attributes, so options and index tensors lie under those names."""
 
@@ -152,6 +164,7 @@ class Wrapper:
         self._form: Form | None = None
         self._tokens = 0
         self._has_mask = False
+        self._as_planned: list[tuple[str, Tensor, Tensor]] = []  # a name, a tensor with no side, and its copy
         self._bounds: tuple[int | None, int | None] = None, None
         self.reset_workspace_buffer(workspace, workspace.new_empty(0, dtype=torch.uint8))
 
@@ -182,11 +195,15 @@ class Wrapper:
         if self._use_cuda_graph:
             for name, tensor in given.items():
                 self._check_room(name, len(tensor))
+        self._as_planned = []
         for name, tensor in given.items():
             if self._use_cuda_graph:
                 overwrite(self._buffer(name)[: len(tensor)], tensor)
-            else:
-                setattr(self, f"_{name}_buf", tensor.to(self.device))
+                continue
+            # As upstream, this copies a host tensor, and keeps one that is on the device by reference.
+            setattr(self, f"_{name}_buf", kept := tensor.to(self.device))
+            if _has_no_side(kept):
+                self._as_planned.append((name, kept, kept.clone()))
         self._form, self._tokens, self._has_mask = form, tokens, "custom_mask" in given
         self._bounds = (None, None) if self._use_cuda_graph else bounds
         self._score(scoring)
@@ -209,8 +226,17 @@ class Wrapper:
     def _planned(self, window_left: int | None = None) -> tuple[Form, Scoring]:
         if self._form is None:
             raise InputError("plan must be called before run")
+        if not is_watched():
+            self._undo_changes()
         scoring = Scoring._make(getattr(self, f"_{name}") for name in Scoring._fields)
         return self._form, scoring if window_left is None else scoring._replace(window_left=window_left)
+
+    def _undo_changes(self) -> None:
+        """It compares values, since torch counts no writes in inference mode."""
+        for name, kept, planned in self._as_planned:
+            if self._buffer(name) is kept and not torch.equal(kept, planned):
+                setattr(self, f"_{name}_buf", planned)
+                warnings.warn(_CHANGED.format(name), RuntimeWarning, stacklevel=4)
 
     def _batch(self, qo_indptr: Tensor, kv_indptr: Tensor, kv_lens: Tensor, pages: Tensor | None) -> Batch:
         mask = [self._buffer(name) if self._has_mask else None for name in ("custom_mask", "mask_indptr")]

@@ -10,7 +10,7 @@ from torch import Tensor
 from offroad.base.errors import InputError
 from offroad.ops._indexing import spread
 from offroad.shims._common import overwrite
-from offroad.shims.flashinfer._masked import merged
+from offroad.shims._flash import merge
 from offroad.shims.flashinfer._tensors import Cache, check, check_writable
 from offroad.shims.flashinfer._wrapper import DType
 from offroad.shims.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper, single_prefill_with_kv_cache
@@ -29,7 +29,7 @@ _State = tuple[Tensor, Tensor]
 
 
 def _merged(v: Tensor, s: Tensor) -> _State:
-    values, lse = merged(v.float(), s.float() * math.log(2))
+    values, lse = merge(v.float(), s.float() * math.log(2))
     return values.to(v.dtype), lse / math.log(2)
 
 

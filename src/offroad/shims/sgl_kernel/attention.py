@@ -5,6 +5,7 @@ from torch import Tensor
 
 from offroad.base.errors import InputError
 from offroad.shims._common import check_out, overwrite
+from offroad.shims._flash import merge
 
 __all__ = ["merge_state_v2"]
 
@@ -24,12 +25,8 @@ def merge_state_v2(
         check_out("v_merged", v_merged, v_a.shape, v_a.dtype, v_a.device)
     if s_merged is not None:
         check_out("s_merged", s_merged, s_a.shape, torch.float32, s_a.device)
-    parts = torch.stack([s_a.float(), s_b.float()])
-    parts = parts.masked_fill(is_empty := parts.isinf(), -torch.inf)
-    total = parts.logsumexp(0)
-    weighted = torch.stack([v_a.float(), v_b.float()]) * (parts - total).exp()[..., None]
-    merged = weighted.masked_fill(is_empty[..., None], 0).sum(0).to(v_a.dtype)
+    merged, total = merge(torch.stack([v_a.float(), v_b.float()]), torch.stack([s_a.float(), s_b.float()]))
     return (
-        merged if v_merged is None else overwrite(v_merged, merged),
+        merged.to(v_a.dtype) if v_merged is None else overwrite(v_merged, merged),
         total if s_merged is None else overwrite(s_merged, total),
     )

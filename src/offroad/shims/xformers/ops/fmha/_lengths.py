@@ -28,7 +28,9 @@ def moved(holder: T, device: Any) -> T:
 def _tensor(values: Sequence[int], device: Any) -> Tensor:
     if device is None and torch.cuda.is_available():
         device = "cuda"
-    return torch.tensor(values, dtype=torch.int32, device=device)
+    made = torch.tensor(values, dtype=torch.int32, device=device)
+    # Upstream's default is the GPU. To the redirect a new tensor is the host's, and a sum may be either's.
+    return made + 0 if device is None else made
 
 
 def _checked(seqlens: Iterable[int], padding: int | None = None) -> list[int]:
