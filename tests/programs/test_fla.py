@@ -69,6 +69,21 @@ def test_real_layers(tmp_path):
         ours.load_state_dict(theirs.state_dict())
         close(*(each(x[:, :12], mask[:, :12])[0] if "layers" in name else each(x[0, :3]) for each in (ours, theirs)), 1e-4)
 
+    from transformers import MistralConfig
+    from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
+
+    masks, config = [], MistralConfig(sliding_window=4, attn_implementation="eager")
+    for cache in Cache(), offroad.resolve("fla.models.utils.Cache")():
+        for layer_idx, window in enumerate((None, 4)):
+            cache.update(attn_state=(x[:, :4],), layer_idx=layer_idx, cache_kwargs={"window_size": window})
+        cache.crop(-1)
+        for layer_idx in (0, 1):
+            cache.update(attn_state=(x[:, 3:7],), layer_idx=layer_idx)
+        makers = create_causal_mask, create_sliding_window_causal_mask
+        masks.append([make(config, x[:, :2], None, cache) for make in makers])
+        masks[-1] += [state["attn_state"][0] for state in cache]
+    assert all(map(torch.equal, *masks))
+
     config = GatedDeltaNetConfig(
         hidden_size=32, head_dim=8, num_heads=2, num_hidden_layers=2, vocab_size=50, eos_token_id=None
     )

@@ -48,6 +48,24 @@ def test_short_convolution_writes_its_cache_only_in_a_step(width):
     close(cache, functional.pad(x[:, :3].mT, (width - 3, 0)))
 
 
+def test_a_cache_is_cropped_whole_or_not_at_all():
+    cache, keys = find("models.utils.Cache")(), torch.randn(1, 6, 2)
+    cache.update(attn_state=(keys[:, :5],))
+    cache.update(attn_state=(keys[:, :4],), layer_idx=1, cache_kwargs={"window_size": 4})
+    cache.crop(-1)
+    assert [cache.get_seq_length(layer) for layer in (0, 1)] == [4, 3]
+    assert torch.equal(cache[0]["attn_state"][0], keys[:, :4])
+    assert torch.equal(cache.update(attn_state=(keys[:, 3:],), layer_idx=1)["attn_state"][0], keys[:, 2:])
+    assert [cache.get_mask_sizes(2, layer) for layer in (0, 1, 2)] == [(6, 0), (5, 3), (2, 0)]
+    with pytest.raises(NotImplementedError, match="window"):
+        cache.crop(2)
+    cache.update(recurrent_state=keys, layer_idx=0, offset=0)
+    cache.crop(6)
+    with pytest.raises(NotImplementedError, match="recurrent"):
+        cache.crop(2)
+    assert cache.get_seq_length() == cache[0]["attn_state"][0].shape[1] == 4
+
+
 def test_kda(backend):
     (q, k, v, g), beta, A_log, bias = (
         torch.randn(4, 1, 20, 2, 8),

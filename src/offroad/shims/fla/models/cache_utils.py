@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from offroad.base.errors import InputError
+from offroad.shims._common import refuse
 
 __all__ = ["Cache", "FLACache"]
 
@@ -21,11 +22,15 @@ class Cache:
     """A dict of states for each layer."""
 
     is_compileable = False
+    # transformers 5 would drop no tokens with `crop(0)`, by which fla means all of them.
+    is_croppable = False
 
     def __init__(self, seen_tokens: int = 0, **kwargs: Any) -> None:
+        refuse(offloading=kwargs.get("offloading"))
         self.states: list[dict[str, Any]] = []
         self._seen: list[int] = []
         self._seen_at_start = seen_tokens
+        self._windows: dict[int, int | None] = {}
 
     def __len__(self) -> int:
         return len(self.states)
@@ -48,7 +53,7 @@ class Cache:
         offset: int | None = 1,
         cache_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """`attn_state` is appended along axis 1, and cut to `cache_kwargs["window_size"]`. The rest replace.
+        """`attn_state` is appended along axis 1, and cut to the last `cache_kwargs["window_size"]`. The rest replace.
 
         `offset` counts the new tokens where there is no `attn_state` to count.
         """
@@ -57,20 +62,54 @@ class Cache:
             self.states.append(dict.fromkeys([*given, "attn_state"]))
             self._seen.append(self._seen_at_start)
         state = self.states[layer_idx]
-        if attn_state is not None:
+        window = self._windows[layer_idx] = (cache_kwargs or {}).get(
+            "window_size", self._windows.get(layer_idx)
+        )
+        if attn_state and attn_state[0] is not None:
             offset = attn_state[0].shape[1]
             if state["attn_state"] is not None:
                 attn_state = [
                     torch.cat(pair, 1) for pair in zip(state["attn_state"], attn_state, strict=True)
                 ]
-            window = (cache_kwargs or {}).get("window_size") or 0
-            given["attn_state"] = tuple(part[:, -window:] for part in attn_state)
+            given["attn_state"] = tuple(part[:, -(window or 0) :] for part in attn_state)
         state.update({name: value for name, value in given.items() if value is not None})
         self._seen[layer_idx] += 1 if offset is None else offset
         return state
 
     def get_seq_length(self, layer_idx: int | None = 0, cache_position: Tensor | None = None) -> int:
         return self._seen[layer_idx or 0] if (layer_idx or 0) < len(self) else 0
+
+    get_query_offset = get_seq_length
+
+    @property
+    def is_sliding(self) -> list[bool]:
+        return [self._windows.get(layer) is not None for layer in range(len(self))]
+
+    def get_mask_sizes(self, query_length: int | Tensor, layer_idx: int) -> tuple[int, int]:
+        """How many keys the queries see, and where those start. transformers 4 passes the queries' positions."""
+        seen, window = self.get_seq_length(layer_idx), self._windows.get(layer_idx)
+        held = seen if window is None else min(seen, window - 1)
+        queries = len(query_length) if isinstance(query_length, Tensor) else query_length
+        return held + queries, seen - held
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        """As upstream's, it keeps no earlier states. `generate` calls this, and then reads `is_croppable`."""
+
+    def crop(self, max_length: int) -> None:
+        """Keeps that many tokens, or drops that many if it is negative."""
+        lengths = [
+            max(0, seen + max_length) if max_length < 0 else min(seen, max_length) for seen in self._seen
+        ]
+        layers = [layer for layer, length in enumerate(lengths) if length < self._seen[layer]]
+        for layer in layers:
+            if any(value is not None for name, value in self[layer].items() if name != "attn_state"):
+                raise NotImplementedError(f"layer {layer} has a recurrent state, which cannot be taken back")
+            if self._seen[layer] > (self._windows.get(layer) or self._seen[layer]):
+                raise NotImplementedError(f"layer {layer} has dropped the tokens before its window")
+        for layer in layers:
+            state, self._seen[layer] = self[layer], lengths[layer]
+            if state.get("attn_state") is not None:
+                state["attn_state"] = tuple(part[:, : lengths[layer]] for part in state["attn_state"])
 
     def get_max_cache_shape(self, layer_idx: int = 0) -> int:
         return -1
@@ -102,7 +141,7 @@ class Cache:
             return past_key_values
         if hasattr(past_key_values, "states"):
             past_key_values, seen_tokens = past_key_values.states, past_key_values.get_seq_length()
-        cache = cls(seen_tokens)
+        cache = cls(seen_tokens, **kwargs)
         if isinstance(past_key_values, tuple | list):
             cache.states = [dict(state) for state in past_key_values]
             cache._seen = [seen_tokens] * len(cache)
