@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,7 +16,7 @@ from offroad.base.patching import Patch, applying
 from offroad.catalog import installed
 from offroad.redirect import target
 
-_SWITCH = "SGLANG_USE_CPU_ENGINE"
+_SWITCH, _INTERFACE = "SGLANG_USE_CPU_ENGINE", "GLOO_SOCKET_IFNAME"
 
 
 def _choosing_the_cpu(original: Callable[[], bool]) -> Callable[[], bool]:
@@ -24,15 +25,18 @@ def _choosing_the_cpu(original: Callable[[], bool]) -> Callable[[], bool]:
     @functools.wraps(original)
     def is_cpu_available() -> bool:
         if _SWITCH not in os.environ and _cpu_is_the_device():
-            os.environ[_SWITCH] = "1"
-            ledger.record(f"sglang.{_SWITCH}", "applied", "SGLang uses its CPU engine", _switch_off)
+            _export(_SWITCH, "1", "SGLang uses its CPU engine")
         return original()
 
     return is_cpu_available
 
 
-def _switch_off() -> None:
-    os.environ.pop(_SWITCH, None)
+def _export(variable: str, value: str, reason: str) -> None:
+    def undo() -> None:
+        os.environ.pop(variable, None)
+
+    os.environ[variable] = value
+    ledger.record(f"sglang.{variable}", "applied", reason, undo)
 
 
 def _cpu_is_the_device() -> bool:
@@ -41,21 +45,42 @@ def _cpu_is_the_device() -> bool:
     return not any(target.is_available(kind) for kind in (*devices.DEVICES, "hpu") if kind != "cpu")
 
 
+def _loopback_address(init_method: str | None) -> tuple[str, int] | None:
+    """Where the ranks meet, if that is on loopback."""
+    address = urlsplit(init_method or "")
+    if address.scheme == "env":
+        host, port = os.environ.get("MASTER_ADDR"), int(os.environ.get("MASTER_PORT") or 0)
+    else:
+        host, port = address.hostname, address.port or 0
+    if not port or host not in ("127.0.0.1", "localhost", "::1"):
+        return None
+    return "::1" if host == "::1" else "127.0.0.1", port
+
+
+def _store_at(host: str, port: int) -> object:
+    """The store that torch makes next shares this one's server, and keeps it alive."""
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    return torch.distributed.TCPStore(  # type: ignore[attr-defined]
+        host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+
+
 def _on_loopback(original: Callable[..., None]) -> Callable[..., None]:
     """Told to meet at 127.0.0.1, torch's store still listens on every interface, and gloo on the host's address."""
 
     @functools.wraps(original)
     def init_distributed_environment(*args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        address, store = urlsplit(given.get("distributed_init_method", "")), None
-        if os.environ.get(_SWITCH) == "1" and address.port and address.hostname in ("127.0.0.1", "localhost"):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            if given.get("rank") == 0:
-                # The store that torch makes next shares this one's server, and keeps it alive.
-                listener = socket.create_server(("127.0.0.1", address.port)).detach()
-                store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
-                    "127.0.0.1", address.port, is_master=True, multi_tenant=True, master_listen_fd=listener
-                )
+        call, store = inspect.signature(original).bind(*args, **kwargs), None
+        call.apply_defaults()
+        is_starting = os.environ.get(_SWITCH) == "1" and not torch.distributed.is_initialized()
+        if is_starting and (address := _loopback_address(call.arguments["distributed_init_method"])):
+            if _INTERFACE not in os.environ:
+                _export(_INTERFACE, "lo0" if sys.platform == "darwin" else "lo", "gloo stays on loopback")
+            rank = call.arguments["rank"]
+            is_first = (int(os.environ.get("RANK", "-1")) if rank == -1 else rank) == 0
+            # Under torchrun the store is its agent's.
+            if is_first and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+                store = _store_at(*address)
         original(*args, **kwargs)
         del store
 

@@ -1,6 +1,7 @@
 """sglang-omni's real S2-Pro engine in fp32, against fish-speech's greedy codes."""
 
 import os
+import socket
 import sys
 import threading
 
@@ -172,6 +173,22 @@ def check_flashinfer():
             assert sglang_omni._vendor_works(decoder, "cuda", 0)
 
 
+def check_loopback():
+    """sglang-omni's image encoders name the address in the environment, and a second stage starts again."""
+    import psutil
+    from sglang.srt.distributed import parallel_state
+
+    parallel_state.destroy_model_parallel()
+    parallel_state.destroy_distributed_environment()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    for _ in range(2):
+        parallel_state.init_distributed_environment(1, 0, local_rank=0, backend="gloo")
+    listening = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+    assert ("127.0.0.1", port) in listening and {each.ip for each in listening} == {"127.0.0.1"}, listening
+
+
 if __name__ == "__main__":
     engine = start(sys.argv[1])
     check_greedy(engine, *CASES)
@@ -185,5 +202,6 @@ if __name__ == "__main__":
     check_slots()
     check_trees()
     check_flashinfer()
+    check_loopback()
     offroad.uninstall()
-    assert "SGLANG_USE_CPU_ENGINE" not in os.environ
+    assert "SGLANG_USE_CPU_ENGINE" not in os.environ and "GLOO_SOCKET_IFNAME" not in os.environ
