@@ -44,6 +44,11 @@ def test_every_module_that_is_named_by_a_string_acts(actor):
     assert all(actor in patched.ACTORS[module] for module in patched.ACTING_ON[actor])
 
 
+@pytest.mark.parametrize("package", patched.IF_ABSENT)
+def test_what_supplies_an_absent_package_is_asked(package):
+    assert package in patched.ACTORS and callable(import_module(patched.IF_ABSENT[package]).spec_for)
+
+
 RECORD = """RECORDS = (
     StandIn("trial-kernels", "1.2.0", ("trial_kernels",), repositories=("trial-kernels",), brings=()),
 """

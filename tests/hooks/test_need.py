@@ -82,6 +82,20 @@ with torch.autocast("cuda", torch.bfloat16):  # unlike torch's own norm
 with torch.autocast("cpu"):
     assert layer(x).dtype == torch.float32
 assert importlib.metadata.version("apex") == "0.1+offroad" and not afresh("amp").found
+
+# Its name is still no sign of apex.amp, and those who need it share one package.
+import apex.normalization, apex.contrib.layer_norm, pickle
+from apex import mlp
+import apex as again
+assert again is apex and apex.mlp is mlp and apex.contrib.layer_norm.FastLayerNorm and apex.__spec__.origin
+assert type(pickle.loads(b"capex.normalization\\nFusedRMSNorm\\n(I8\\ntR.")) is apex.normalization.FusedRMSNorm
+for name in ("bare", "spec", "helper", "amp"):
+    del sys.modules[name]
+    assert not importlib.import_module(name).found, name
+
+lock = importlib._bootstrap._get_module_lock("apex.fused_dense")  # as a thread that is importing it has
+import apex
+assert sys.modules["apex"] is apex
 """
     said = " ".join(main(tmp_path, source, "--report").stderr.split())
     assert "compiled.py:3 has its own way without fused_layer_norm_cuda" in said

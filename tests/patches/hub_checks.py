@@ -132,6 +132,10 @@ def the_rest_is_left_to_the_hub():
     assert has_kernel("kernels-community/flash-attn3", version=2)
     with pytest.raises(ValueError, match="offline mode"):
         kernel("activation")
+    assert has_kernel("kernels-community/flash-attn3", revision="v1")
+    for other in ({"version": 3}, {"revision": "a-branch"}):
+        with pytest.raises(ValueError, match="offline mode"):
+            get_kernel("kernels-community/flash-attn3", **other)
     with pytest.raises(ValueError, match="not both"):
         get_kernel("kernels-community/flash-attn3", version=1, revision="main")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(FileNotFoundError, match="my-build"):

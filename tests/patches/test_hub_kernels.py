@@ -31,6 +31,10 @@ WITHOUT = """
     assert importlib.util.find_spec("kernels") is None and not has_kernel("kernels-community/activation")
     with pytest.raises(ImportError, match="pip install kernels"):
         get_kernel("kernels-community/activation")
+    for other in ({"version": 3}, {"version": ">=0.1"}, {"revision": "7cb368cf"}):
+        assert not has_kernel("kernels-community/flash-attn3", **other)
+        with pytest.raises(ImportError, match="up to version 2, but not for its"):
+            get_kernel("kernels-community/flash-attn3", **other)
 
     PathFinder.find_spec = find
     sys.path.insert(0, "own")

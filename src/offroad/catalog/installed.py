@@ -10,7 +10,7 @@ from offroad.catalog import libraries, stand_ins, versions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
@@ -75,7 +75,7 @@ def is_projects_own(package: str, place: str) -> bool:
     names = (*stand_ins.sharing(record.package), *record.includes, package)
     infos = [info for name in names for info in _metadata(name.replace("-", "_"), folder)]
     released = [info for info in infos if info.endswith(".dist-info")]
-    if any(_is_from_a_folder(info) for info in released):
+    if any(is_own_copy(_reader(info)) for info in released):
         return True
     if "-packages" in os.path.basename(folder):  # a fork may have a name of its own
         return not infos and any(_is_fork(os.path.join(folder, entry)) for entry in os.listdir(folder))
@@ -86,12 +86,20 @@ def _is_fork(info: str) -> bool:
     return info.endswith(".dist-info") and os.path.exists(os.path.join(info, versions.FORK_MARK))
 
 
-def _is_from_a_folder(info: str) -> bool:
-    try:
-        with open(os.path.join(info, "direct_url.json"), "rb") as file:
-            return b'"dir_info"' in file.read()
-    except OSError:
-        return _is_fork(info)
+def is_own_copy(read_text: Callable[[str], str | None]) -> bool:
+    """Whether a distribution was installed from a folder, or as a fork. `read_text` gives its metadata files."""
+    return read_text(versions.FORK_MARK) is not None or '"dir_info"' in (read_text("direct_url.json") or "")
+
+
+def _reader(info: str) -> Callable[[str], str | None]:
+    def read_text(name: str) -> str | None:
+        try:
+            with open(os.path.join(info, name), encoding="utf-8", errors="replace") as file:
+                return file.read()
+        except OSError:
+            return None
+
+    return read_text
 
 
 def is_distributed(package: str, folder: str) -> bool:

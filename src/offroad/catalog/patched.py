@@ -138,7 +138,6 @@ ACTING_ON: dict[str, tuple[str, ...]] = {
         "transformers.modeling_utils",
     ),
     "offroad.patches.hub_kernels": ("kernels",),
-    "offroad.patches.transformers.apex": ("transformers.utils.import_utils",),
     "offroad.patches.transformers.offloading": ("transformers.cache_utils",),
     "offroad.patches.transformers.pipelines": ("transformers.pipelines.base",),
     "offroad.jit.triton.custom_ops": ("torch.export._trace",),
@@ -153,6 +152,9 @@ ACTING_ON: dict[str, tuple[str, ...]] = {
     ),
     **REPLACING_NAMES,
 }
+
+# By package: our module whose `spec_for` may supply a part of it, where it is not installed.
+IF_ABSENT = {"kernels": "offroad.hooks.hub", "triton": "offroad.jit.triton.absent"}
 
 # By a module that the torch family no longer has: the one that now holds its names, if there is one.
 MOVED = {

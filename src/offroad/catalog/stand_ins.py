@@ -32,6 +32,10 @@ class StandIn:
         is_compiled: bool = False,
         # Programs look for it to train, so one with its own way without it does not find offroad's.
         only_if_needed: bool = False,
+        # Others take its name alone as a sign of parts that offroad lacks, so each import of that is judged anew.
+        is_a_sign: bool = False,
+        # Its repository's tags are dates, and not versions.
+        has_dated_tags: bool = False,
     ) -> None:
         self.distribution, self.version, self.package = distribution, version, modules[0]
         self.modules, self.extensions = (*modules, *extensions), extensions
@@ -39,6 +43,7 @@ class StandIn:
         self.includes, self.guests, self.switches = includes or {}, guests, switches
         self.installs_anywhere = installs_anywhere
         self.is_compiled, self.only_if_needed = is_compiled, only_if_needed
+        self.is_a_sign, self.has_dated_tags = is_a_sign, has_dated_tags
 
 
 RECORDS = (
@@ -130,6 +135,8 @@ RECORDS = (
         extensions=("fast_layer_norm", "fused_dense_cuda", "fused_layer_norm_cuda", "mlp_cuda"),
         includes={"nvidia-apex": ""},
         only_if_needed=True,
+        is_a_sign=True,
+        has_dated_tags=True,
     ),
     StandIn(
         "fast-hadamard-transform",
@@ -141,14 +148,15 @@ RECORDS = (
     ),
 )
 
-# By repository on the Hugging Face Hub: its module in `shims/_hub`.
-HUB_KERNELS = {
-    "kernels-community/causal-conv1d": "causal_conv1d",
-    "kernels-community/flash-attn": "flash_attn2",
-    "kernels-community/flash-attn2": "flash_attn2",
-    "kernels-community/flash-attn3": "flash_attn3",
-    "kernels-community/mamba-ssm": "mamba_ssm",
-    "kernels-community/vllm-flash-attn3": "vllm_flash_attn3",
+# By repository on the Hugging Face Hub: its module in `shims/_hub`, the last version whose calls that takes, and
+# the branches other than `main` whose calls it takes.
+HUB_KERNELS: dict[str, tuple[str, int, tuple[str, ...]]] = {
+    "kernels-community/causal-conv1d": ("causal_conv1d", 1, ()),
+    "kernels-community/flash-attn": ("flash_attn2", 4, ()),
+    "kernels-community/flash-attn2": ("flash_attn2", 4, ()),
+    "kernels-community/flash-attn3": ("flash_attn3", 2, ("fake-ops-return-probs",)),
+    "kernels-community/mamba-ssm": ("mamba_ssm", 7, ()),
+    "kernels-community/vllm-flash-attn3": ("vllm_flash_attn3", 1, ()),
 }
 
 # Known to need CUDA, and without a stand-in: regular expressions for a distribution and for its top-level

@@ -30,8 +30,9 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.startswith("triton.") and hasattr(type(sys.modules.get("triton")), "_is_offroads"):
-            return import_module("offroad.jit.triton.absent").spec_for(name)
+        package, dot, _ = name.partition(".")
+        if dot and package in patched.IF_ABSENT and hasattr(type(sys.modules.get(package)), "_is_offroads"):
+            return import_module(patched.IF_ABSENT[package]).spec_for(name)
         is_watched = name in patched.ACTORS or name in patched.MOVED or _has_shim(name)
         if not is_watched or installed.is_searching(name):
             return None

@@ -38,16 +38,15 @@ def spec_for(name: str, real: ModuleSpec | None) -> ModuleSpec | None:
         elif installed.is_empty(real):
             if not _is_needed(name):
                 return real
-            return _stand_in_spec(name, _ABSENT, (real and real.submodule_search_locations) or ())
-    if name == "kernels" and real is None:
-        return import_module("offroad.hooks.hub").spec_for(name)
+            again = _hiding().spec_for(name) if _is_a_sign(name) else None
+            return again or _stand_in_spec(name, _ABSENT, (real and real.submodule_search_locations) or ())
     # A package that we stand in for does better to fail, and get offroad's kernels.
     if (
-        name == "triton"
+        name in patched.IF_ABSENT
         and real is None
         and not any(each.partition(".")[0] in stand_ins.BY_MODULE for each in _loading)
     ):
-        return import_module("offroad.jit.triton.absent").spec_for(name)
+        return import_module(patched.IF_ABSENT[name]).spec_for(name)
     if real is not None and real.loader is not None:
         real.loader = _Watching(real.loader)
     return real
@@ -69,6 +68,15 @@ def _is_needed(name: str) -> bool:
 
 def _is_package(name: str) -> bool:
     return name in stand_ins.BY_MODULE and name not in stand_ins.EXTENSIONS
+
+
+def _is_a_sign(name: str) -> bool:
+    return _is_package(name) and stand_ins.BY_MODULE[name].is_a_sign
+
+
+def _hiding() -> ModuleType:
+    """It brings the reading of source, which most programs never need."""
+    return import_module("offroad.hooks.hiding")
 
 
 def _fatal_fault(name: str) -> str | None:
@@ -127,9 +135,15 @@ class _StandIn(installed.StandInLoader, Loader):
         switches = stand_ins.BY_MODULE[name].switches if _is_package(name) else ()
         added = [variable for variable in switches if variable not in os.environ]
         os.environ.update(dict.fromkeys(added, "1"))
+        hiding = _hiding() if self.why == _ABSENT and _is_a_sign(name) else None
+        if hiding:
+            hiding.kept[name] = module
+            hiding.hide(module)
 
         def undo() -> None:
             _forget(name)
+            if hiding:
+                hiding.kept.pop(name, None)
             for variable in added:
                 os.environ.pop(variable, None)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from offroad import shims
+from offroad.base import ledger
 from offroad.catalog import installed, stand_ins, versions
 
 
@@ -35,9 +36,7 @@ def find(context: Any) -> Iterator[Distribution]:
     for name, record in stand_ins.BY_DISTRIBUTION.items():
         if wanted and stand_ins.canonical(wanted) != name:
             continue
-        if record.only_if_needed and not (
-            installed.is_stand_in(record.package) or versions.is_asked_for(name)
-        ):
+        if record.only_if_needed and not (ledger.is_applied(record.package) or versions.is_asked_for(name)):
             continue
         if _is_ours(record.package, may_import=bool(wanted)):
             yield _StandIn(name)

@@ -16,18 +16,19 @@ from offroad.redirect import callers, fallbacks, syntax
 
 class Importer(NamedTuple):
     frame: FrameType | None  # None if there is only offroad
-    depth: int  # the number of modules that it waits for; `find_spec` waits for none of its own
+    modules: list[str]  # those that it waits for, innermost first; `find_spec` waits for none of its own
     only_looks: bool
 
 
 def importer() -> Importer:
     frame: FrameType | None = sys._getframe(1)
-    depth, only_looks = 0, False
+    modules, only_looks = [], False
     while frame is not None and callers.package(frame) in ("offroad", "importlib", "_frozen_importlib"):
         only_looks |= frame.f_globals["__name__"] == "importlib.util"
-        depth += frame.f_code.co_name == "_find_and_load"
+        if frame.f_code.co_name == "_find_and_load":
+            modules.append(frame.f_locals["name"])
         frame = frame.f_back
-    return Importer(frame, depth, only_looks)
+    return Importer(frame, modules, only_looks)
 
 
 def own_way(frame: FrameType) -> ast.ExceptHandler | None:

@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Callable
-from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -56,10 +55,16 @@ def _stateful_rows(module: ModuleType, name: str) -> list[Patch]:
     """An object's calls cannot be shared between the real class and ours, so the machine decides for all."""
     shim = shims.load(name)
     present = [each for each in getattr(shim, "STATEFUL", ()) if hasattr(module, each)]
-    if not present or (options.backend is None and import_module("torch").cuda.is_available()):
+    if not present or (options.backend is None and _uses_cuda()):
         return []
     reason = "the real one needs a CUDA device"
     return [Patch(name, each, functools.partial(_supply, getattr(shim, each)), reason) for each in present]
+
+
+def _uses_cuda() -> bool:
+    from offroad.redirect import target
+
+    return options.device in ("auto", "cuda") and target.is_available("cuda")
 
 
 def _supply(ours: object, original: object) -> object:

@@ -6,13 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from offroad.base import devices, options, patching
+from offroad.base import devices, options, patching, report
 from offroad.base.patching import Patch
 from offroad.catalog import installed, stand_ins
 
 Function = Callable[..., Any]
-
-_LOADING = ("get_kernel", "get_locked_kernel", "load_kernel")
 
 
 def _is_ours(repo_id: object) -> bool:
@@ -41,6 +39,9 @@ def _answering(name: str, original: Function) -> Function:
             return original(*args, **kwargs)
         from offroad.shims import _hub
 
+        if why := _hub.lack(given["repo_id"], given.get("revision"), given.get("version")):
+            report.event(f"{given['repo_id']} (other form)", "skipped", why, report.ATTENTION)
+            return original(*args, **kwargs)
         return getattr(_hub, name)(**given)
 
     return answer
@@ -50,7 +51,9 @@ def apply(name: str, late: bool) -> None:
     file = getattr(sys.modules[name], "__file__", None)
     if not file or not installed.is_distributed(name, os.path.dirname(os.path.dirname(file))):
         return  # a project's own
-    for function, ours in (*((each, "get_kernel") for each in _LOADING), ("has_kernel", "has_kernel")):
+    for function in ("get_kernel", "has_kernel"):
         reason = "the Hub's FlashAttention, conv and Mamba kernels are offroad's"
-        row = Patch(name, function, functools.partial(_answering, ours), reason, ("repo_id",), optional=True)
+        row = Patch(
+            name, function, functools.partial(_answering, function), reason, ("repo_id",), optional=True
+        )
         patching.apply(row, rebind=True)  # its own layers have copied the names

@@ -22,7 +22,7 @@ from pip._internal.utils.misc import redact_auth_from_url
 from pip._vendor.packaging.requirements import Requirement
 
 from offroad import probe
-from offroad.catalog import stand_ins, versions
+from offroad.catalog import installed, stand_ins, versions
 from offroad.hooks import boot
 from offroad.pip import cpu_builds, forks, overruling, sources, wheels
 from offroad.pip.hooking import NEVER, note, replace
@@ -34,21 +34,19 @@ _forks: dict[str, tuple[str, Path]] = {}
 @functools.cache
 def _real_works(name: str) -> bool:
     try:
-        installed = metadata.distribution(name)
+        present = metadata.distribution(name)
     except metadata.PackageNotFoundError:
         return False
-    if installed.read_text(versions.STAND_IN_MARK) is not None:
+    if present.read_text(versions.STAND_IN_MARK) is not None:
         return False
-    if installed.read_text(versions.FORK_MARK) or '"dir_info"' in (
-        installed.read_text("direct_url.json") or ""
-    ):
-        note(f"{name} {installed.version} is a project's own copy, so it is kept")
+    if installed.is_own_copy(present.read_text):
+        note(f"{name} {present.version} is a project's own copy, so it is kept")
         return True
     found = probe.importing(sources.module_of(name), afresh=True)
     if not (found.works or found.is_slow):  # slowness is no reason to remove a user's build
         return False
     state = "works" if found.works else "is slow to import"
-    note(f"{name} {installed.version} is installed and {state}, so it is kept, whatever is asked for")
+    note(f"{name} {present.version} is installed and {state}, so it is kept, whatever is asked for")
     return True
 
 

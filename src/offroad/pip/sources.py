@@ -54,6 +54,6 @@ def identify(url: str) -> Source | None:
     for place, name in _REPOSITORIES.items():
         known, _, known_folder = place.partition("#")
         if repository.removesuffix(".git").endswith(f"/{known}") and folder == known_folder:
-            is_version = not folder and name != "apex"  # whose tags are dates
+            is_version = not folder and not stand_ins.BY_REQUIREMENT[name].has_dated_tags
             return Source(name, tag[1] if tag and is_version else None)
     return None
