@@ -300,3 +300,16 @@ def test_it_is_off_unless_asked_for():
     with pytest.raises(ValueError, match="weights must be one of int8, int4"):
         offroad.install(weights="int3")
     assert "int8" in run(OFFROAD, "run", "--weights", "int3", "x.py", check=False).stderr
+
+
+@pytest.mark.parametrize("writes", [0, 1])
+def test_a_weight_that_is_rounded_inside_an_operator_follows_its_source(writes):
+    source, x, layer = torch.randn(256, 256), torch.randn(2, 256), torch.nn.Linear(256, 256)
+    for _ in range(writes):
+        source.mul_(2)
+    install("int8")
+    layer.weight = torch.nn.Parameter(source)
+    for _ in range(2):
+        assert not torch.equal(x @ layer.weight.T, x @ source.T)  # it stays rounded
+    source.neg_()
+    torch.testing.assert_close(x @ layer.weight.T, x @ source.T)

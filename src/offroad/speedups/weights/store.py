@@ -47,7 +47,9 @@ class _Source:
     def __init__(self, floats: Tensor) -> None:
         self._storage = weakref.ref(floats.untyped_storage())
         self._layout = floats.storage_offset(), floats.shape, floats.stride()
-        self._counter = floats.detach()
+        # Inside an operator that key is off, and a view would get a version of its own.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+            self._counter = floats.detach()
         self._counter.data = floats.new_empty(0)  # it goes on sharing their version
         self._version = floats._version
 
