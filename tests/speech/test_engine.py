@@ -83,6 +83,14 @@ def test_threads_share_batches_and_closing_cancels(monkeypatch):
     assert (live.finish, len(live.frames), running.scheduler.pages.in_use) == ("cancelled", 1, 0)
 
 
+@pytest.mark.filterwarnings("ignore:chunk")
+def test_without_a_seed_each_call_draws_one(monkeypatch):
+    drawn = [1, 2]
+    monkeypatch.setattr("secrets.randbits", lambda _: drawn.pop(0))
+    for seed in (1, 2):
+        assert torch.equal(*(speaker().speak("Hello.", seed=each, max_frames=3) for each in (None, seed)))
+
+
 def test_a_failed_step_fails_its_requests_and_no_later_ones(monkeypatch):
     running = engine()
     doomed = running.submit(request(CASES[0]))

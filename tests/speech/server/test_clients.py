@@ -7,6 +7,7 @@ import fish_audio_sdk
 import fishaudio
 import msgpack
 import openai
+import ormsgpack
 import pytest
 import soxr
 from fishaudio.types import ReferenceAudio, TTSConfig
@@ -55,8 +56,11 @@ def test_openai(client):
 
 
 def test_openai_streams_without_being_told(client, server):
+    server.settles(open=0, running=0)
     create = client.audio.speech.with_streaming_response.create
-    with create(**SHORT | {"input": ENDLESS["input"], "extra_body": {"seed": 0}}, response_format="pcm") as response:
+    with create(
+        **SHORT | {"input": ENDLESS["input"], "extra_body": {"seed": 0}}, response_format="pcm"
+    ) as response:
         pieces = response.iter_bytes()
         assert next(pieces) and server.metric("offroad_requests_running") == 1
         pieces.close()
@@ -130,10 +134,16 @@ def test_fish_in_json_and_msgpack(server):
     agree(pcm(quiet.content), wanted / 10)
 
 
-def test_fish_sdk(server):
+@pytest.fixture
+def seeded_sdk(monkeypatch):
+    """Fish's clients have no field for a seed, and without one the random checkpoint may stop at any frame."""
+    pack = ormsgpack.packb
+    monkeypatch.setattr(ormsgpack, "packb", lambda fields: pack({"seed": 1, "max_new_tokens": 20} | fields))
+
+
+def test_fish_sdk(server, seeded_sdk):
     with fishaudio.FishAudio(api_key=KEY, base_url=server.url) as client:
-        # This client sends no seed, and a free draw from random weights may stop early.
-        asked = {"text": TEXT, "config": TTSConfig(max_new_tokens=20, temperature=0)}
+        asked = {"text": TEXT, "config": TTSConfig(max_new_tokens=20)}
         samples, rate = decoded(client.tts.convert(**asked))
         assert rate == 44100 and 0 <= len(samples) - 20 * HOP < 2400
         assert decoded(client.tts.convert(**asked, format="opus"))[1] == 48000
@@ -146,10 +156,10 @@ def test_fish_sdk(server):
             client.tts.convert(**asked, reference_id="nobody")
 
 
-def test_fish_sdk_of_old(server):
+def test_fish_sdk_of_old(server, seeded_sdk):
     with fish_audio_sdk.Session(KEY, base_url=server.url) as session:
         voice = fish_audio_sdk.ReferenceAudio(audio=RECORDINGS[0], text="One.")
         samples, rate = decoded(
             b"".join(session.tts(fish_audio_sdk.TTSRequest(text=TEXT, references=[voice])))
         )
-    assert rate == 44100 and samples.std() > 1000
+    assert rate == 44100 and 0 <= len(samples) - 20 * HOP < 2400 and samples.std() > 1000

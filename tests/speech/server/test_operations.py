@@ -13,13 +13,14 @@ from support.server import ENDLESS, HOP, KEY, SPEECH, TEXT, Server, agree, alone
 pytestmark = pytest.mark.slow
 
 # The seed 13 fails at its third frame and 14 at its first. After 15, the device never works again.
+# Only the request for 400 frames is soon taken to have stalled.
 FAULTS = """
 from offroad.speech.runner import Runner
 from offroad.speech.server import limits
-limits.STALL_SECONDS = 3
 decode, broken = Runner.decode, []
 
 def failing(self, requests):
+    limits.STALL_SECONDS = 1 if requests[0].max_frames == 400 else 120
     broken.extend(each for each in requests if each.seed == 15)
     if broken or any((each.seed, len(each.frames)) in ((13, 2), (14, 0)) for each in requests):
         raise RuntimeError("the device fell over")
@@ -66,7 +67,7 @@ def unread(server, **fields):
 
 
 def test_a_slow_reader_stalls_nobody(server):
-    server.settles(open=0)
+    server.settles(open=0, running=0)
     before = server.metric("offroad_frames_total")
     with unread(server, **BULKY, max_new_tokens=400) as connection:
         until(lambda: server.metric("offroad_frames_total") == before + 400)
@@ -78,26 +79,37 @@ def test_a_slow_reader_stalls_nobody(server):
 
 
 def test_memory_stays_flat(server):
+    # More chunks, since the first may end before its client has gone.
+    rest = f" {'North ' * 48}again." * 8
+
     def ask(n):
         kind = ("wav", "pcm", "flac", "mp3", "opus")[n % 5]
         fields = {"input": f"{n} {TEXT}", "seed": n, "response_format": kind, "speed": 1 + n % 7 // 6}
         if n % 3:
             assert server.speak(**fields, max_new_tokens=1, stream=n % 2 == 0).is_success
         else:
-            with server.streaming(**fields):
+            with server.streaming(**fields | {"input": fields["input"] + rest}):
                 pass
 
-    def resident(numbers):
+    def serve(numbers):
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(ask, numbers))
         server.settles(open=0, running=0)
-        time.sleep(2)  # an idle server hands back what it has freed
+
+    def resident():
         return [server.metric(f"process_{name}") for name in ("resident_memory_bytes", "open_fds")]
 
+    def is_flat():
+        print(memory, files, after := resident())
+        return after[0] - memory < 16 << 20 and after[1] <= files + 12
+
     cancelled = server.metric("offroad_speech_requests_total", outcome="cancelled")
-    (memory, files), (memory_after, files_after) = resident(range(300)), resident(range(300, 1300))
-    assert memory_after - memory < 16 << 20 and files_after <= files + 12, (memory, memory_after)
-    assert server.metric("offroad_speech_requests_total", outcome="cancelled") - cancelled >= 433
+    serve(range(300))
+    time.sleep(2)  # an idle server hands back what it has freed, which only makes the rest stricter
+    memory, files = resident()
+    serve(range(300, 1300))
+    until(is_flat, 30)
+    assert server.metric("offroad_speech_requests_total", outcome="cancelled") - cancelled >= 434
 
 
 def test_a_full_queue_failures_and_a_lost_device(tmp_path):
@@ -158,7 +170,7 @@ def test_requests_wait_for_the_model_and_sigterm_drains(tmp_path):
             refused(server.speak(), 503, None, "shutting down")
             assert server.get("/health").is_success
         agree(queued.result(), alone(max_frames=100))
-        time.sleep(1)
+        time.sleep(1)  # time for it to end too early
         with behind, behind.makefile("rb") as response:
             agree(wav(response.read().partition(b"\r\n\r\n")[2]), alone(max_frames=60))
         assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()

@@ -3,13 +3,14 @@
 import io
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
 import numpy as np
 import pytest
 import soundfile
 from support.processes import OFFROAD, run
-from support.server import RECORDINGS, SPEECH, TEXT, agree, alone, data_url, encoded, refused
+from support.server import RECORDINGS, SPEECH, TEXT, agree, alone, data_url, encoded, refused, until
 from support.speech import FOLDER
 
 
@@ -130,15 +131,18 @@ def test_half_a_body_holds_no_place(server):
     def body():
         yield b'{"input": "Hi", '
         sent.set()
-        go_on.wait(60)
-        yield b'"max_new_tokens": 1}'
+        go_on.wait()
+        yield b'"seed": 1, "max_new_tokens": 1}'
 
-    (sender := threading.Thread(target=lambda: server.post(SPEECH, content=body()))).start()
-    sent.wait(60)
-    assert server.speak().is_success
-    server.settles(open=0)
-    go_on.set()
-    sender.join()
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(server.post, SPEECH, content=body())
+        try:
+            until(sent.is_set)
+            assert server.speak().is_success
+            server.settles(open=0)
+        finally:
+            go_on.set()
+        assert slow.result().is_success
 
 
 def test_the_key(busy):

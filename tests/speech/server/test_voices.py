@@ -156,7 +156,7 @@ def test_uploads_that_wait_to_be_stored_are_bounded(tmp_path, monkeypatch, path,
     monkeypatch.setattr(limits, "ARRIVING_BYTES", 300_000)
     service = Service(Settings("model", 1, 1, 100, tmp_path, None))
     storing, go_on = threading.Event(), threading.Event()
-    service.add_voice = lambda *_: storing.set() or go_on.wait(10)
+    service.add_voice = lambda *_: storing.set() or go_on.wait(120)
 
     async def three_uploads():
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app.create(service))) as client:

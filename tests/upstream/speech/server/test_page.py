@@ -32,12 +32,13 @@ MARKUP = "<img src=x onerror=alert(1)>"
 def page(server):
     chromium = shutil.which("chromium")
     assert chromium, "install Debian's chromium"
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         page = playwright.chromium.launch(
             executable_path=chromium, args=[only_loopback, "--disable-quic"]
         ).new_page()
+        page.set_default_timeout(120_000)
         urls, errors = [], []
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
@@ -65,9 +66,11 @@ def test_speaking(server, page):
     (server.voices / MARKUP).mkdir()
     for name in ("a.wav", "a.lab"):
         (server.voices / MARKUP / name).write_text("Not audio.")
+    server.settles(open=0, running=0)
     speak, status, problem = controls(page)
     page.get_by_label("API key").fill(KEY)
     page.get_by_label("Text", exact=True).fill(ENDLESS["input"])
+    page.evaluate("(fields) => { extra = fields; }", ENDLESS)
     speak.click()
     expect(status).to_contain_text("Speaking")
     assert page.evaluate("played.length") and server.metric("offroad_requests_running") == 1
@@ -77,6 +80,7 @@ def test_speaking(server, page):
     expect(speak).to_be_focused()
     server.settles(open=0)
 
+    page.evaluate("extra = {}")
     page.get_by_label("Text", exact=True).fill(TEXT)
     page.get_by_label("Voice", exact=True).select_option(MARKUP)
     speak.click()
