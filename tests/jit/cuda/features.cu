@@ -1,6 +1,7 @@
 #include <cooperative_groups.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <curand_kernel.h>
 #include <thrust/tuple.h>
 
 #include <cub/cub.cuh>
@@ -293,6 +294,11 @@ __device__ void atomicMin(T* address, T value) { *address = 0; }
 KERNEL(namesakes, 1, 1) {
   x[0] = lerp(0.5f, x[10], x[20]), x[1] = lerp(0., 8., 0.25);
   atomicMin((int*)x + 9, __float_as_int(3));
+}
+
+KERNEL(from_libraries, 1, 1) {
+  curandState never_drawn_from;
+  curand_init(0, t, 0, &never_drawn_from);
   x[2] = thrust::get<1>(thrust::make_tuple(1, x[7]));
 }
 

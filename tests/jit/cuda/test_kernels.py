@@ -65,7 +65,8 @@ FEATURES = {
     "through_the_first_row": with_(0, [7, 7]),
     "no_return": with_(0, [-1, -1]),
     "from_the_left": with_(0, [100, 101, 1, 2, 102, 103]),
-    "namesakes": with_(0, [15, 2, 7], 9, 3),
+    "namesakes": with_(0, [15, 2], 9, 3),
+    "from_libraries": with_(2, 7),
     "edges": with_(
         *(0, [0, -(2**31), -(2.0**63), 1 + 2**-23, 1 - 2**-24, 1, -(2**24) - 2]),
         *(7, [2**-24, -(2**-24), 65504, -1, 0, 1, 0x80FF, 0x0201, 2]),

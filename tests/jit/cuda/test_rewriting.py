@@ -4,7 +4,7 @@ import pytest
 from support.processes import write
 
 from offroad.doctor.project import scan
-from offroad.jit.cuda import cpu_kernels
+from offroad.jit.cuda import cpu_kernels, features
 from offroad.jit.cuda.features import Refusal
 from offroad.jit.cuda.joining import joined
 from offroad.jit.cuda.readings import merged
@@ -105,6 +105,23 @@ def test_files_are_joined_only_where_each_keeps_its_meaning():
     assert join("float half_of(float); float y = half_of(1);").count(header) == 1
     assert join("static int half_of(int x) { return x / 2; } int y = half_of(3.f);") is None
     assert join("", "struct S { int more; };") is None
+
+
+def test_each_feature_is_refused_by_its_own_name():
+    for text, name in {
+        "cublasLtMatmul();": "cuBLAS",
+        "cudnnHandle_t h;": "cuDNN",
+        "cufftExecC2C();": "cuFFT",
+        "curand(&state);": "cuRAND",
+        "cusolverDnCreate();": "cuSPARSE or cuSOLVER",
+        "ncclAllReduce();": "NCCL",
+        "thrust::sort(a, b);": "Thrust",
+        "tex2D(t, x, y);": "textures",
+        "__nv_fp8_e4m3 x;": "fp8 types",
+        "cudaLaunchCooperativeKernel();": "a cooperative launch",
+    }.items():
+        assert features.scan(text) == [(1, name)]
+    assert not features.scan("thrust::tuple<int> t; curandState s; curand_init(0, 0, 0, &s);")
 
 
 def test_doctor_names_what_an_extension_lacks(tmp_path):

@@ -13,17 +13,23 @@ THRUSTS_TUPLES = ("pair", "make_pair", "tuple", "make_tuple", "get", "tie")
 _REFUSED = (
     ("tensor cores (wmma)", r"wmma", r"(crt/)?mma\.h"),
     ("CUTLASS", r"cutlass|cute", r"(cutlass|cute)/.*"),
-    ("cuBLAS", r"cublas(Lt)?[A-Z]\w*|getCurrentCUDABlas\w*", r"cublas.*"),
+    ("cuBLAS", r"cublas[A-Z]\w*|getCurrentCUDABlas\w*", r"cublas.*"),
     ("cuDNN", r"cudnn[A-Z]\w*", r"cudnn.*"),
     ("cuFFT", r"cufft[A-Z]\w*", r"cufft.*"),
-    ("cuRAND", r"curand[A-Z_]\w*", r"curand.*"),
-    ("cuSPARSE or cuSOLVER", r"cu(sparse|solver)[A-Z]\w*", r"cu(sparse|solver).*"),
+    (
+        "cuRAND",
+        r"curand(?!State|_init)(?:[A-Z_]\w*|4)?",
+        r"curand.*",
+    ),  # a state that is never drawn from does no harm
+    ("cuSPARSE or cuSOLVER", r"cu(?:sparse|solver)[A-Z]\w*", r"cu(sparse|solver).*"),
     ("NCCL", r"nccl[A-Z]\w*", r"nccl\.h"),
     ("Thrust", r"thrust", r"thrust/.*"),
     ("textures", r"tex[123]D\w*|cudaTextureObject_t", r"texture_.*"),
     ("fp8 types", r"__nv_fp8\w*", r"cuda_fp8\.h"),
     ("a cooperative launch", r"cudaLaunchCooperativeKernel", r""),
 )
+_NAMESPACES = ("wmma", "cutlass", "cute", "thrust")
+# A match's group gives its row, so no row may have a group of its own.
 _NAMES = re.compile("|".join(f"({names})" for _, names, _ in _REFUSED))
 
 
@@ -39,10 +45,9 @@ def uses(source: Source) -> Iterator[tuple[int, str]]:
     """Each word of the program's that uses such a feature, but for inline PTX."""
     for i, word in enumerate(source.words):
         if (match := _NAMES.fullmatch(word)) and source.is_own(i):
-            is_namespace = word.isalpha() and word.islower()
             if word == "thrust" and source[i + 2] in THRUSTS_TUPLES:
                 continue
-            if not is_namespace or source[i + 1] == "::" or source[i - 1] == "namespace":
+            if word not in _NAMESPACES or source[i + 1] == "::" or source[i - 1] == "namespace":
                 yield i, _REFUSED[(match.lastindex or 1) - 1][0]
 
 

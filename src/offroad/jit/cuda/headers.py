@@ -8,8 +8,7 @@ INCLUDE = Path(__file__).with_name("include")
 
 _CUDA = """cuda cuda_runtime cuda_runtime_api cuda_fp16 cuda_bf16 cuda_fp8 cuda_profiler_api device_functions
     device_launch_parameters device_atomic_functions vector_types vector_functions math_constants math_functions
-    driver_types builtin_types host_defines sm_20_atomic_functions cublas cublas_v2 cublasLt cusparse curand
-    curand_kernel mma"""
+    driver_types builtin_types host_defines sm_20_atomic_functions cublas cublas_v2 cublasLt cusparse curand mma"""
 _TORCHS_CUDA = """ATen/cuda/CUDAContext.h ATen/cuda/CUDAContextLight.h ATen/cuda/Exceptions.h ATen/cuda/CUDAUtils.h
     ATen/cuda/Atomic.cuh ATen/cuda/CUDABlas.h c10/cuda/CUDAGuard.h c10/cuda/CUDAStream.h c10/cuda/CUDAException.h
     c10/cuda/CUDAFunctions.h c10/cuda/CUDAMacros.h c10/cuda/CUDACachingAllocator.h ATen/cuda/CUDAEvent.h
@@ -32,6 +31,9 @@ _STAND_INS = {
         f"torch/{name}.h": f"#ifdef OFFROAD_WHOLE_TORCH\n#include_next <torch/{name}.h>\n#endif"
         for name in _WHOLE_TORCH.split()
     },
+    "curand_kernel.h": "#pragma once\n#pragma GCC system_header\nstruct curandState {};\n"
+    "using curandState_t = curandState;\nusing curandStatePhilox4_32_10_t = curandState;\n"
+    "inline void curand_init(uint64_t, uint64_t, uint64_t, curandState*) {}",
     "torch/csrc/stable/accelerator.h": "#include <offroad/stable.h>",
     **dict.fromkeys(
         ("thrust/pair.h", "thrust/tuple.h"),
