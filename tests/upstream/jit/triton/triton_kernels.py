@@ -202,6 +202,12 @@ def check_block_pointers():
         want[:6, :7] = torch.nn.functional.pad(x.T * 2, (1, 1), value=filler)
         transposed[(1,)](x, out, 5, 6, padding)
         same(out, want)
+    message = ""
+    try:
+        transposed[(1,)](x, out, 5, 6, "one")
+    except (triton.TritonError, ValueError) as error:  # compiled, or interpreted
+        message = str(error)
+    assert "padding" in message.lower()
 
 
 def check_tuning_passes_over_a_failed_static_assert():

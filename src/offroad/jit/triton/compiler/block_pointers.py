@@ -6,6 +6,8 @@ from typing import Any
 import triton.language as tl
 from triton.language import core
 
+from offroad.jit.triton import block_rules
+
 ARE_GONE = "removed" in (getattr(tl, "make_block_ptr", None).__doc__ or "")
 
 
@@ -74,6 +76,7 @@ class _BlockPointer(core.base_value):  # type: ignore[misc]
         """A plain pointer to each element, and the mask of those within the checked bounds."""
         (pointers, *numbers), rank, mask = self.parts, len(self.block_shape), None
         checked = [] if _plain(boundary_check) is None else _listed(boundary_check)
+        block_rules.check_axes(checked, rank)
         for axis, length in enumerate(self.block_shape):
             size, stride, start = numbers[axis::rank]
             places = semantic.add(semantic.cast(semantic.arange(0, length), tl.int64), start, False)
@@ -97,8 +100,7 @@ def _make(
         tuple(_listed(block_shape)),
         [_wide(each, _semantic) for each in (shape, strides, offsets)],
     )
-    if any(len(each) != len(sizes) for each in numbers):
-        raise ValueError("a block pointer's shape, strides, offsets and block_shape differ in length")
+    block_rules.check_ranks(sizes, *numbers)
     return _BlockPointer([base, *(number for each in numbers for number in each)], sizes)
 
 
@@ -118,10 +120,9 @@ def _load(
     **rest: Any,
 ) -> Any:
     if isinstance(pointer, _BlockPointer):
-        if _plain(mask) is not None or _plain(other) is not None:
-            raise ValueError("a block pointer takes boundary_check and padding_option, not mask and other")
+        block_rules.check_unmasked(_plain(mask), _plain(other))
         pointer, mask = pointer.spread(boundary_check, _semantic)
-        other = float("nan") if mask is not None and _plain(padding_option) == "nan" else None
+        other = None if mask is None else block_rules.padding(_plain(padding_option))
     return core.load(pointer, mask, other, _semantic=_semantic, **rest)
 
 
@@ -130,8 +131,7 @@ def _store(
     pointer: Any, value: Any, mask: Any = None, boundary_check: Any = (), _semantic: Any = None, **rest: Any
 ) -> Any:
     if isinstance(pointer, _BlockPointer):
-        if _plain(mask) is not None:
-            raise ValueError("a block pointer takes boundary_check, not mask")
+        block_rules.check_unmasked(_plain(mask))
         pointer, mask = pointer.spread(boundary_check, _semantic)
     return core.store(pointer, value, mask, _semantic=_semantic, **rest)
 

@@ -9,6 +9,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
+from offroad.jit.triton import block_rules
 from offroad.jit.triton.interpreter.language import plain
 
 
@@ -46,7 +47,9 @@ class BlockPointer:
         size = max(self.dtype.element_ty.primitive_bitwidth // 8, 1)
         addresses = (self.base.handle.data.item() + steps * size).astype(np.uint64)
         inside = np.ones(self.block_shape, bool)
-        for axis in _integers(() if plain(boundary_check) is None else boundary_check):
+        axes = _integers(() if plain(boundary_check) is None else boundary_check)
+        block_rules.check_axes(axes, len(self.shape))
+        for axis in axes:
             inside &= (indices[axis] >= 0) & (indices[axis] < self.shape[axis])
         return self._block(addresses, self.dtype), self._block(inside, tl.int1)
 
@@ -56,7 +59,9 @@ class BlockPointer:
 
 def make(base: Any, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any) -> BlockPointer:
     """`order` only helps the compiler to lay the block out."""
-    return BlockPointer(base, *map(_integers, (shape, strides, offsets, block_shape)))
+    numbers = [_integers(each) for each in (shape, strides, offsets, block_shape)]
+    block_rules.check_ranks(*numbers)
+    return BlockPointer(base, *numbers)
 
 
 def advance(base: BlockPointer, offsets: Any) -> BlockPointer:
@@ -73,10 +78,9 @@ def load(
     **hints: Any,
 ) -> Any:
     if isinstance(pointer, BlockPointer):
-        if mask is not None or other is not None:
-            raise ValueError("a block pointer takes boundary_check and padding_option, not mask and other")
+        block_rules.check_unmasked(mask, other)
         pointer, mask = pointer.spread(boundary_check)
-        other = float("nan") if plain(padding_option) == "nan" else None
+        other = block_rules.padding(plain(padding_option))
     return original(pointer, mask, other, **hints)
 
 
@@ -89,7 +93,6 @@ def store(
     **hints: Any,
 ) -> Any:
     if isinstance(pointer, BlockPointer):
-        if mask is not None:
-            raise ValueError("a block pointer takes boundary_check, not mask")
+        block_rules.check_unmasked(mask)
         pointer, mask = pointer.spread(boundary_check)
     return original(pointer, value, mask, **hints)
