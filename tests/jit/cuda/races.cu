@@ -171,7 +171,7 @@ KERNEL(by_zero, 1, 2) { x[t + 2] = int(x[2 + t]) / int(x[0]); }
 KERNEL(wide_shift, 1, 1) { x[0] = 1u << int(x[32]); }
 KERNEL(negative_to_unsigned, 1, 1) { x[0] = unsigned(-x[5]); }
 KERNEL(asserts, 1, 4) { assert(x[t] < 3); }
-KERNEL(reaches_ptx, 1, 1) { asm volatile("mov.f32 %0, 1.0;" : "=f"(x[0])); }
+KERNEL(reaches_ptx, 1, 1) { asm volatile("neg.f32 %0, %1;" : "=f"(x[0]) : "f"(x[t++]), "f"(x[t++])); }
 KERNEL(too_many_threads, 1, 1025) { x[0] = 1; }
 __global__ void fill(float* x) { *x = 1; }
 CASE(freed) {

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from offroad.jit.cuda import features
 from offroad.jit.cuda.tokens import Source
 
 _PASSED_ON = "(static_cast<decltype(offroad_each)>(offroad_each)...); }, ::offroad::FromTheLeft{"
@@ -9,7 +10,11 @@ _PASSED_ON = "(static_cast<decltype(offroad_each)>(offroad_each)...); }, ::offro
 
 def keep_in_order(s: Source, body: range, functions: Collection[str]) -> None:
     """For each call of which two arguments step one variable, or make the same call of one of these functions."""
+    assembly_end = 0
     for opening in body:
+        assembly_end = features.assembly_at(s, opening) or assembly_end
+        if opening < assembly_end:  # it has been dropped
+            continue
         is_template = s[opening - 1] == ">" and s.opening_angle(opening - 1) is not None
         if s[opening] != "(" or opening not in s.partner or not (s.is_name(opening - 1) or is_template):
             continue

@@ -26,8 +26,10 @@ from offroad.jit.cuda.tokens import Source, is_programs, parts_of
 _HERE = Path(__file__).parent
 _MOST_SECONDS = 3600
 _REFUSED = b"refused: "
-_COMMON = ("-fPIC", "-w", "-pipe", "-fvisibility=hidden", "-fno-strict-aliasing", "-fcf-protection=none")
-_COMMON += ("-fno-lto",)  # the link would drop the instrumentation
+_COMMON = (
+    *("-fPIC", "-w", "-pipe", "-fvisibility=hidden", "-fno-strict-aliasing", "-fcf-protection=none"),
+    "-fno-lto",  # the link would drop the instrumentation
+)
 # runtime/ answers the sanitizers' calls, and their own libraries are not linked. With `unreachable`, a function
 # that lacks its `return` returns, as it does with nvcc, and is not taken for one that never gets there.
 _FLAGS = (

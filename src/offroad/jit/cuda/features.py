@@ -16,11 +16,8 @@ _REFUSED = (
     ("cuBLAS", r"cublas[A-Z]\w*|getCurrentCUDABlas\w*", r"cublas.*"),
     ("cuDNN", r"cudnn[A-Z]\w*", r"cudnn.*"),
     ("cuFFT", r"cufft[A-Z]\w*", r"cufft.*"),
-    (
-        "cuRAND",
-        r"curand(?!State|_init)(?:[A-Z_]\w*|4)?",
-        r"curand.*",
-    ),  # a state that is never drawn from does no harm
+    # A state that is never drawn from does no harm.
+    ("cuRAND", r"curand(?!State|_init)(?:[A-Z_]\w*|4)?", r"curand.*"),
     ("cuSPARSE or cuSOLVER", r"cu(?:sparse|solver)[A-Z]\w*", r"cu(sparse|solver).*"),
     ("NCCL", r"nccl[A-Z]\w*", r"nccl\.h"),
     ("Thrust", r"thrust", r"thrust/.*"),

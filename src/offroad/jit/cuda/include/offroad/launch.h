@@ -19,7 +19,13 @@ struct Launcher {
 
   template <class... Arguments>
   void operator()(Arguments... arguments) const {
-    run_closure(name, grid, block, shared_bytes, [call = call, arguments...] { call(arguments...); });
+    auto pass = [arguments...](const Call& call) { call(arguments...); };
+    struct Closure {
+      [[no_unique_address]] Call call;  // the runtime could take its padding for a pointer
+      decltype(pass) with_arguments;
+      void operator()() const { with_arguments(call); }
+    };
+    run_closure(name, grid, block, shared_bytes, Closure{call, pass});
   }
 };
 
