@@ -313,3 +313,13 @@ def test_a_weight_that_is_rounded_inside_an_operator_follows_its_source(writes):
         assert not torch.equal(x @ layer.weight.T, x @ source.T)  # it stays rounded
     source.neg_()
     torch.testing.assert_close(x @ layer.weight.T, x @ source.T)
+
+
+def test_a_weight_follows_the_tensor_that_it_was_set_to():
+    install("int8")
+    source, x, layer = torch.randn(256, 256), torch.randn(2, 256), torch.nn.Linear(256, 256, bias=False)
+    with torch.no_grad():
+        layer.weight.set_(source)
+        assert not torch.equal(layer(x), x @ source.T)
+        source.neg_()
+        torch.testing.assert_close(layer(x), x @ source.T, atol=1e-4, rtol=0)

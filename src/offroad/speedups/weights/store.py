@@ -41,15 +41,19 @@ class _Token(torch.UntypedStorage):
         return self.claimed
 
 
+def detached(floats: Tensor) -> Tensor:
+    """It shares their version even inside an operator, where that key is off."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return floats.detach()
+
+
 class _Source:
     """Floats that were rounded, which the program may still hold and write. This does not keep them alive."""
 
     def __init__(self, floats: Tensor) -> None:
         self._storage = weakref.ref(floats.untyped_storage())
         self._layout = floats.storage_offset(), floats.shape, floats.stride()
-        # Inside an operator that key is off, and a view would get a version of its own.
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
-            self._counter = floats.detach()
+        self._counter = detached(floats)
         self._counter.data = floats.new_empty(0)  # it goes on sharing their version
         self._version = floats._version
 

@@ -14,7 +14,7 @@ from offroad.ops._modes import hide_from_dynamo
 from offroad.speedups.steps.recorder import is_composite
 from offroad.speedups.steps.trace import found, mapped, written_by
 from offroad.speedups.weights import accounts, products
-from offroad.speedups.weights.store import Store, lock
+from offroad.speedups.weights.store import Store, detached, lock
 
 aten = torch.ops.aten
 
@@ -144,7 +144,7 @@ class Weight(Tensor):
         return True
 
     def _store_for(self, value: Tensor) -> Store:
-        store = Store(value.detach().contiguous(), self.store.bits, self.store.by_columns)
+        store = Store(detached(value).contiguous(), self.store.bits, self.store.by_columns)
         store.succeed(self.store)
         return store
 

@@ -40,7 +40,7 @@ class Inputs:
         forms = [(type(x), x.shape, x.dtype, x.is_cpu) if isinstance(x, Tensor) else x for x in self.leaves]
         is_cast = torch.is_autocast_enabled("cpu")
         casts = is_cast and torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cuda")
-        self.form = forms, self.structure, casts
+        self.form = forms, self.structure, casts, torch.get_default_dtype()
 
     def check(self, model: Any) -> None:
         for leaf in self.leaves:
