@@ -121,6 +121,8 @@ INLINE void multiply_tile(const Tile& tile, Walk& walk, Index count, Vec* totals
   using Operand = typename Math::Operand;
   constexpr int kParts = 2 * kLanes / Math::kItems;
   constexpr Index kBlockBytes = kBlock * Format::kBits / 8;
+  // Both parts of float weights would not fit in the registers beside the sums, so each is read when its turn comes.
+  constexpr bool kReadsAgain = Format::kBits >= 16 && kTileOutputs * (Rows + kParts) + 2 > kRegisters && kParts > 1;
   typename Math::Sum sums[kTileOutputs][Rows] = {};
   Upcoming upcoming = walk.upcoming;
   for (Index block = 0; block < count / kBlock; ++block) {
@@ -128,9 +130,11 @@ INLINE void multiply_tile(const Tile& tile, Walk& walk, Index count, Vec* totals
     upcoming.fetch<kBlockBytes>();
     UNROLL for (Index k = 0; k < kBlock; k += 2 * kLanes) {
       Operand weights[kTileOutputs][kParts];
-      UNROLL for (int n = 0; n < kTileOutputs; ++n)
-        Format::unpack(tile.weights[n] + block * kBlockBytes, tile.multipliers[n] + multipliers_before<Format>(block * kBlock), k, weights[n]);
       UNROLL for (int part = 0; part < kParts; ++part) {
+        if (kReadsAgain) asm volatile("" : : : "memory");
+        if (kReadsAgain || part == 0)
+          UNROLL for (int n = 0; n < kTileOutputs; ++n)
+            Format::unpack(tile.weights[n] + block * kBlockBytes, tile.multipliers[n] + multipliers_before<Format>(block * kBlock), k, weights[n]);
         UNROLL for (int m = 0; m < Rows; ++m) {
           const Operand items = held(read<Operand>(x + m * tile.pitch + (k / Math::kItems + part) * sizeof(Operand)));
           UNROLL for (int n = 0; n < kTileOutputs; ++n) sums[n][m] = Math::multiply_add(sums[n][m], weights[n][part], items);
