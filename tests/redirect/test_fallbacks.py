@@ -1,10 +1,13 @@
 """With `auto`, which programs have their own way without CUDA, and so stay as they are."""
 
+import ast
 import json
 import textwrap
 
 import pytest
 from support.processes import OFFROAD, run, write
+
+from offroad.redirect import handlers
 
 NAME = "print('GPU:', torch.cuda.get_device_name(0))"
 # The body of a function, and whether it has asked for CUDA by its end.
@@ -198,3 +201,16 @@ torch.cuda.manual_seed(5)
 assert torch.cuda.initial_seed() == 5
 """
     assert run(OFFROAD, "run", "--device", "cpu", "-c", source).stdout == "1 torch.bfloat16\n"
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "pytest.raises((KeyError, OSError))",
+        "self.assertRaisesRegex(KeyError, 'a')",
+        "suppress(OSError, KeyError)",
+    ],
+)
+def test_a_with_statement_catches_only_the_errors_that_it_names(guard):
+    [found] = handlers.guards(ast.parse(f"with {guard}: pass"))
+    assert found.handler_of(["KeyError"]) and not found.handler_of(["AssertionError"])

@@ -53,7 +53,9 @@ def guards(tree: ast.AST) -> Iterator[Guard]:
             lines = range(node.lineno, (node.end_lineno or 0) + 1)
             for call in (item.context_expr for item in node.items):
                 if isinstance(call, ast.Call) and syntax.last_name(call) in _CATCHING:
-                    handler = ast.ExceptHandler(ast.Tuple(call.args, ast.Load()), None, [ast.Pass()])
+                    kinds = call.args if syntax.last_name(call) == "suppress" else call.args[:1]
+                    kinds = [kind for each in kinds for kind in getattr(each, "elts", [each])]
+                    handler = ast.ExceptHandler(ast.Tuple(kinds, ast.Load()), None, [ast.Pass()])
                     yield Guard(lines, node.body, [handler])
                 elif syntax.last_name(call) in managers:
                     yield Guard(lines, node.body, managers[syntax.last_name(call)])
