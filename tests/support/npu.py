@@ -113,6 +113,8 @@ def _sdpa(query, key, value, attn_mask=None, *args, **kwargs):
 @functools.cache
 def start():
     _setup_privateuseone_for_python_backend("npu")
+    # Autograd's device thread frees Python's tensors after `backward` returns, and aborts if Python is exiting.
+    torch.autograd.set_multithreading_enabled(False)
     library = start.library = torch.library.Library("aten", "IMPL")
     for op in (
         aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.arange.start,
