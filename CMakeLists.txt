@@ -41,7 +41,7 @@ endif()
 
 # OpenMP is deliberately not linked: csrc/threads.cpp borrows torch's copy.
 nanobind_add_module(_native NOMINSIZE
-  csrc/module.cpp csrc/isa.cpp csrc/tensor.cpp csrc/threads.cpp
+  csrc/module.cpp csrc/isa.cpp csrc/team.cpp csrc/tensor.cpp csrc/threads.cpp
   csrc/attention/bind.cpp csrc/attention/plan.cpp csrc/conv1d/bind.cpp
   csrc/delta_rule/bind.cpp csrc/delta_rule/prepare.cpp csrc/linear/bind.cpp csrc/norm/bind.cpp
   csrc/snake_conv/bind.cpp csrc/ssm/bind.cpp csrc/attention/masked.cpp csrc/steps/program.cpp csrc/steps/snapshot.cpp)

@@ -90,6 +90,14 @@ bool is_intel() {
 #endif
 }
 
+bool streams_through_l2() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
+}
+
 bool has_byte_products() {
 #if defined(__aarch64__) && defined(__linux__)
   return getauxval(AT_HWCAP) >> 20 & 1;

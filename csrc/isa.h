@@ -11,6 +11,7 @@ namespace offroad {
 const Kernels& active_kernels();
 std::string active_isa();
 bool is_intel();
+bool streams_through_l2();  // Zen 4 reads memory a third faster when it prefetches to L2 than when to L1
 bool has_byte_products();
 bool has_bf16_products();
 void allow_bf16_products(bool allowed);  // to test and time the kernels as a CPU without them would run

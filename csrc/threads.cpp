@@ -1,6 +1,7 @@
 #include "threads.h"
 
 #include <dlfcn.h>
+#include <strings.h>
 
 #include <atomic>
 #include <cstdlib>
@@ -11,13 +12,14 @@
 #endif
 
 #include "isa.h"
+#include "team.h"
 
 namespace offroad {
 namespace {
 
 // A second OpenMP runtime would spin against torch's, 50 times slower, so none is linked.
 void (*gomp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
-int (*thread_number)() = nullptr, (*team_size)() = nullptr, (*torch_team_size)() = nullptr;
+int (*thread_number)() = nullptr, (*team_size)() = nullptr, (*torch_team_size)() = nullptr, (*count_cores)() = nullptr;
 
 // Denormals can slow a kernel 50-fold.
 class FlushDenormals {
@@ -43,13 +45,12 @@ struct Loop {
   Index count;
   LoopBody body;
   void* context;
-  int threads;
   std::atomic<Index> taken{0};  // beyond each thread's first
 };
 
 // A thread's first item is always the same, so a repeated call finds its data in that thread's cache.
-void work(Loop& loop, int thread, int team) {
-  if (thread >= team) return;
+void work(void* shared, int thread, int team) {
+  Loop& loop = *static_cast<Loop*>(shared);
   [[maybe_unused]] FlushDenormals flush;
   for (Index item = thread; item < loop.count; item = loop.count <= team ? loop.count : team + loop.taken++)
     loop.body(loop.context, item, thread);
@@ -82,7 +83,8 @@ bool borrow_openmp(const std::string& library) {
   thread_number = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_thread_num"));
   team_size = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_num_threads"));
   torch_team_size = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_max_threads"));
-  if (thread_number && team_size && torch_team_size)
+  count_cores = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_num_procs"));
+  if (thread_number && team_size && torch_team_size && count_cores)
     gomp_parallel = reinterpret_cast<decltype(gomp_parallel)>(dlsym(handle, "GOMP_parallel"));
   return gomp_parallel != nullptr;
 }
@@ -93,16 +95,31 @@ int threads_for(double work, int allowed) {
   return work < allowed * each ? int(work / each) : allowed;
 }
 
-void parallel_for(Index count, int threads, LoopBody body, void* context) {
-  if (count == 0) return;
-  Loop loop{count, body, context, threads};
-  if (threads == 1 || count == 1) return work(loop, 0, 1);
-  const auto join = [](void* shared) {
-    Loop& loop = *static_cast<Loop*>(shared);
-    work(loop, thread_number(), int(lesser(loop.threads, team_size())));
+bool may_spin(int threads) {
+  static const bool is_passive = strcasecmp(std::getenv("OMP_WAIT_POLICY") ?: "", "passive") == 0;
+  return gomp_parallel && !is_passive && threads <= count_cores();
+}
+
+void on_threads(int threads, Job job, void* shared) {
+  struct Region {
+    int threads;
+    Job job;
+    void* shared;
+  } region{threads, job, shared};
+  const auto join = [](void* context) {
+    const Region& region = *static_cast<Region*>(context);
+    const int thread = thread_number(), team = int(lesser(region.threads, team_size()));
+    if (thread < team) region.job(region.shared, thread, team);
   };
   // Spare threads come along and do nothing: libgomp would end those that a smaller team left out.
-  gomp_parallel(join, &loop, unsigned(greater(threads, torch_team_size())), 0);
+  gomp_parallel(join, &region, unsigned(greater(threads, torch_team_size())), 0);
+}
+
+void parallel_for(Index count, int threads, LoopBody body, void* context) {
+  if (count == 0) return;
+  Loop loop{count, body, context};
+  if (threads == 1 || count == 1) work(&loop, 0, 1);
+  else if (!Team::run(threads, work, &loop)) on_threads(threads, work, &loop);
 }
 
 Scratch::Scratch(size_t bytes) {

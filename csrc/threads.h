@@ -13,6 +13,13 @@ bool borrow_openmp(const std::string& library);
 // How many of `allowed` threads are worth waking for `work` multiply-adds.
 int threads_for(double work, int allowed);
 
+// Whether OpenMP itself would let that many threads spin while they wait.
+bool may_spin(int threads);
+
+// Runs the job in a parallel region, whose team may be smaller than was asked.
+using Job = void (*)(void* shared, int thread, int team);
+void on_threads(int threads, Job job, void* shared);
+
 using LoopBody = void (*)(void* context, Index item, int thread);
 void parallel_for(Index count, int threads, LoopBody body, void* context);
 

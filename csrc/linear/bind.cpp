@@ -6,6 +6,7 @@
 
 #include "isa.h"
 #include "linear/problem.h"
+#include "team.h"
 #include "tensor.h"
 #include "threads.h"
 
@@ -16,6 +17,13 @@ bool has_adjacent_items(const Tensor& x) { return x.shape[0] == 0 || x.shape[1] 
 
 // Rows are staged some at a time, so that the staged copy stays small and in cache.
 constexpr Index kMostStagedItems = 1 << 21, kLeastPanelRows = 12;
+// Up to this many, each thread stages x for itself sooner than it would get the lines from another's cache.
+constexpr Index kMostRowsStagedByEach = 2;
+
+void note_first_task(const Problem& p, Range outputs) {
+  const auto rows_of = [&](const Matrix& x) { return Extent{x.data + outputs.begin * x.row, length(outputs) * x.row}; };
+  if (!p.by_columns) note_reading(rows_of(p.multipliers), rows_of(p.weight));
+}
 
 void run_rows(Problem& p, const Kernel& kernel, int allowed) {
   const int threads = threads_for(double(p.rows + 3) * p.outputs * p.depth, allowed);
@@ -36,6 +44,7 @@ void run_rows(Problem& p, const Kernel& kernel, int allowed) {
   }
   parallel_for(parts * blocks, threads, [&](Index task, int thread) {
     const Index part = task / blocks, first = task % blocks * kernel.task_rows;
+    if (task == thread) note_first_task(p, {edges[part], edges[part + 1]});
     kernel.multiply(p, {first, lesser(first + kernel.task_rows, p.rows)}, {edges[part], edges[part + 1]},
                     p.staged + staged + thread * each);
   });
@@ -113,10 +122,11 @@ void run_together(const Problem* products, Index count, bool steady, int allowed
     Range outputs;
   };
   std::vector<Task> tasks;
-  const Index least = ceil_div(left, 32 * threads);
+  // A task starts on cold streams, so small products are cut into few.
+  const Index least = greater(ceil_div(left, 16 * threads), lesser(400'000, ceil_div(left, threads)));
   for (const Problem* p = products; p < products + count; ++p) {
     for (Index first = 0, size; first < p->outputs; first += size, left -= size * cost(*p)) {
-      size = threads == 1 ? p->outputs : ceil_div(greater(left / (2 * threads), least), cost(*p));
+      size = threads == 1 ? p->outputs : ceil_div(greater(3 * left / (4 * threads), least), cost(*p));
       size = lesser(round_up(size, kernel_for(*p, steady).output_step), p->outputs - first);
       tasks.push_back({p, {first, first + size}});
     }
@@ -129,6 +139,7 @@ void run_together(const Problem* products, Index count, bool steady, int allowed
     Problem p = *tasks[i].product;
     const Kernel& kernel = kernel_for(p, steady);
     p.staged = scratch.data() + thread * each + 64;
+    if (i == thread) note_first_task(p, tasks[i].outputs);
     if (std::exchange(last_staged(thread), tasks[i].product) != tasks[i].product)
       for (Index group = 0; group < ceil_div(p.rows, kernel.staged_rows); ++group) kernel.stage(p, group);
     for (Index row = 0; row < p.rows; row += kernel.task_rows)
@@ -182,7 +193,7 @@ Problem describe(const Call& c) {
   require(x.is_float() && x.rank == 2 && x.shape[1] > 0 && weight.rank == 2 && is_float(c.dtype));
   Problem p{};
   p.has_pair_products = has_bf16_products(), p.has_byte_products = has_byte_products();
-  p.opens_pages = is_intel();
+  p.opens_pages = is_intel(), p.streams_through_l2 = streams_through_l2();
   p.rows = x.shape[0], p.depth = x.shape[1], p.outputs = weight.shape[0];
   const Index groups = ceil_div(p.depth, kBundle) * kGroups;
   const bool is_int4 = multipliers && multipliers.dtype == DType::i16;
@@ -219,6 +230,7 @@ nb::object call(Fields in, int threads) {
     nb::gil_scoped_release unlocked;
     if (c.is_batch) run_batch(p, c.xs, c.weights, result, threads);
     else if (c.offsets) run_experts(p, {c.offsets, c.weights, c.scales, c.multipliers, c.biases}, c.steady, threads);
+    else if (p.rows <= kMostRowsStagedByEach) run_together(&p, 1, c.steady, threads);
     else run(p, c.steady, threads);
   }
   return nb::make_tuple(out);

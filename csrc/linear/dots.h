@@ -102,11 +102,15 @@ struct Tile {
 struct Upcoming {
   const char* line;
   Index gap, pace;
+  bool to_l2, to_l1;
+  Index lead;  // of the fetches to L2 over those to L1
 
   template <Index Bytes>
   __attribute__((always_inline)) void fetch() {
-    UNROLL for (Index i = 0; i < Bytes; i += 64, line += pace * lesser(Bytes, 64) / 64)
-      UNROLL for (int n = 0; n < kTileOutputs; ++n) __builtin_prefetch(line + n * gap);
+    UNROLL for (Index i = 0; i < Bytes; i += 64, line += pace * lesser(Bytes, 64) / 64) {
+      if (to_l2) UNROLL for (int n = 0; n < kTileOutputs; ++n) __builtin_prefetch(line + n * gap + lead, 0, 2);
+      if (to_l1) UNROLL for (int n = 0; n < kTileOutputs; ++n) __builtin_prefetch(line + n * gap);
+    }
   }
 };
 
@@ -245,14 +249,17 @@ template <class Math, class Format>
 void multiply_in_streams(const Problem p, Range outputs) {
   const Staging staging(p, Math{});
   const Index gap = ceil_div(length(outputs), kTileOutputs);
-  const Index ahead = p.opens_pages ? 1792 : 1024;
-  Walk walk{gap, kLanes, kTileOutputs * kLanes, ahead / 8, {nullptr, gap * p.weight.row, 64}};
+  const Index ahead = p.opens_pages ? 1792 : p.streams_through_l2 ? 256 : 1024, lead = p.streams_through_l2 ? 2048 : 0;
+  Walk walk{gap, kLanes, kTileOutputs * kLanes, (ahead + lead) / 8, {nullptr, gap * p.weight.row, 64, lead > 0, true, lead}};
+  Vec totals[kStreamedRows * kTileOutputs * kLanes];
+  if (gap < kLanes)
+    for (Vec& total : totals) total = Vec{};
   for (Index first = 0; first < walk.output_gap; first += kLanes) {
     const Index count = lesser(kLanes, walk.output_gap - first);
-    Vec totals[kStreamedRows * kTileOutputs * kLanes];
-    for (Index i = 0; i < p.rows * walk.row_gap; ++i) totals[i] = Vec{};
     for (Index n = 0; n < kTileOutputs; ++n) fetch_per_output(p, outputs.begin + n * gap + first, kLanes);
     for (Index i = 0; i < count; ++i) {
+      for (Index m = 0; m < p.rows; ++m)  // here, among the products: cleared all at once, they stall the streams
+        UNROLL for (int n = 0; n < kTileOutputs; ++n) totals[m * walk.row_gap + n * kLanes + i] = Vec{};
       walk.upcoming.line = p.weight.data + (outputs.begin + first + i) * p.weight.row + ahead;
       for (Index k = 0; k < p.depth; k += Math::kSpan) {
         if (p.opens_pages && k * Format::kBits / 8 % 1024 == 0)
@@ -278,7 +285,8 @@ void multiply_as(const Problem& p, Range outputs) {
   for (Index first = outputs.begin; first < outputs.end; first += size) {
     const Range panel{first, lesser(first + size, outputs.end)};
     fetch_per_output(p, first, size);
-    Walk walk{1, 1, kPanelOutputs, size * p.multipliers.row, {p.weight.data + panel.end * p.weight.row, tiles * p.weight.row, pace}};
+    const Upcoming next{p.weight.data + panel.end * p.weight.row, tiles * p.weight.row, pace, p.streams_through_l2, !p.streams_through_l2, 0};
+    Walk walk{1, 1, kPanelOutputs, size * p.multipliers.row, next};
     for (Index row = 0; row < p.rows; row += kRowsAtOnce<Math>) {
       const Range rows{row, lesser(row + kRowsAtOnce<Math>, p.rows)};
       for (Index i = 0; i < length(rows) * kPanelOutputs; ++i) totals[i] = Vec{};

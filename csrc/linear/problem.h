@@ -20,6 +20,7 @@ struct Problem {
   Index rows, outputs, depth;
   bool has_pair_products, has_byte_products;  // this CPU's dot products of bf16, and of integers: VNNI, or Arm's
   bool opens_pages;                           // this CPU streams faster if each page is started for it
+  bool streams_through_l2;                    // or if its far prefetches stop at L2
   bool by_columns;                            // the weight's columns are contiguous, and its rows are not
   char* staged;  // x, as the kernel wants it
 };

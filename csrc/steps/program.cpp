@@ -9,7 +9,7 @@
 #include "isa.h"
 #include "natives.h"
 #include "steps/bind.h"
-#include "threads.h"
+#include "team.h"
 
 namespace offroad::steps {
 namespace {
@@ -32,6 +32,7 @@ struct Call {
   nb::tuple args;
   nb::dict kwargs;
   nb::tuple results;  // where each belongs, or None
+  bool needs_threads;  // of torch's
   size_t after;       // that many loops
   Familiar familiar{};
 };
@@ -88,8 +89,9 @@ class Program {
     loops_.push_back(placed);
   }
 
-  void add_call(const std::string& kernel, nb::tuple fields, nb::object function, nb::tuple args, nb::dict kwargs, nb::tuple results) {
-    calls_.push_back({find_native(kernel), fields, function, args, kwargs, results, loops_.size()});
+  void add_call(const std::string& kernel, nb::tuple fields, nb::object function, nb::tuple args, nb::dict kwargs, nb::tuple results,
+                bool needs_threads) {
+    calls_.push_back({find_native(kernel), fields, function, args, kwargs, results, needs_threads, loops_.size()});
   }
 
   // The first buffer is the arena, and the first `written` may be written.
@@ -115,12 +117,17 @@ class Program {
         if (!run_loop(placed.loop, kernels, threads)) throw nb::index_error("index_copy_(): an index is out of bounds");
       }
     };
-    for (Call& call : calls_) {
-      call.familiar.fetch();
-      run_loops(call.after);
-      call.familiar.fixed_begin = arena.data, call.familiar.fixed_end = arena.data + arena.shape[0];
-      run_call(call, threads);
-    }
+    auto call = calls_.begin();
+    const auto run_calls = [&](bool needing_threads) {
+      for (; call != calls_.end() && call->needs_threads == needing_threads; ++call) {
+        call->familiar.fetch();
+        run_loops(call->after);
+        call->familiar.fixed_begin = arena.data, call->familiar.fixed_end = arena.data + arena.shape[0];
+        run_call(*call, threads);
+      }
+    };
+    team_.start_step(threads);
+    for (run_calls(true); call != calls_.end(); run_calls(true)) team_.hold([&] { run_calls(false); });
     run_loops(loops_.size());
   }
 
@@ -146,6 +153,7 @@ class Program {
 
   nb::object deliver_;
   Familiar buffers_;
+  Team team_;
   std::vector<PlacedLoop> loops_;
   std::vector<Call> calls_;
 };

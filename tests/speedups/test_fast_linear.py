@@ -54,7 +54,7 @@ def test_autocast_chooses_the_dtype(layer, calls):
         (torch.float32, False, "baseline", False, None),
         (torch.float16, True, "baseline", False, "over 64 rows"),
         (torch.bfloat16, True, "avx512", False, "over 64 rows"),
-        (torch.bfloat16, False, "avx512", True, "12 to 64 rows"),
+        (torch.bfloat16, False, "avx512", True, "over 64 rows"),
         (torch.bfloat16, False, "avx512", False, "3 to 11 rows"),
     ],
 )

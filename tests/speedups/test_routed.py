@@ -10,6 +10,7 @@ from offroad.ops import _extension
 from offroad.speedups import overrides
 
 ON_X86 = _extension.module.active_isa() in ("avx2", "avx512")
+HAS_BF16_PRODUCTS = _extension.module.active_isa() == "avx512" and _extension.module.has_bf16_products()
 
 
 @pytest.fixture
@@ -60,7 +61,8 @@ def test_bad_experts_get_torchs_error(depth, experts, offsets, calls):
         (torch.float32, 40, False, True),
         (torch.float32, 40, True, False),
         (torch.bfloat16, 2, False, True),
-        (torch.bfloat16, 260, True, False),
+        (torch.bfloat16, 260, True, HAS_BF16_PRODUCTS),
+        (torch.float16, 260, True, False),
     ],
     ids=str,
 )

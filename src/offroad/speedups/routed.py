@@ -89,5 +89,6 @@ def scaled_dot_product_flash_attention_for_cpu(
     if q.dtype is torch.float32:
         is_faster = q.shape[2] >= _LEAST_QUERIES or q.shape[1] > k.shape[1]
     else:
-        is_faster = q.shape[2] <= _FEW_QUERIES
+        has_products = _extension.module.active_isa() == "avx512" and _extension.module.has_bf16_products()
+        is_faster = q.shape[2] <= _FEW_QUERIES or (has_products and q.dtype is torch.bfloat16)
     return by_the_attention_op(q, k, v, is_causal, scale) if is_faster and q.numel() else None

@@ -78,10 +78,10 @@ def _is_faster(dtype: torch.dtype, weight_dtype: torch.dtype, kind: int) -> bool
 def _kinds_won(dtype: torch.dtype, is_slow_half: bool, isa: str, has_bf16_products: bool) -> int:
     """How many of the kinds, from the fewest rows up, the op takes on such a CPU."""
     is_zen4 = isa == "avx512" and has_bf16_products  # or later: on x86, the op uses only AMD's bf16 products
-    if is_slow_half:
+    if is_slow_half or is_zen4:  # MKL's and oneDNN's best kernels are for Intel's AVX-512
         return 4
     if isa == "baseline":
         return 0
-    if isa == "neon" or not (dtype is torch.float32 or is_zen4):
+    if isa == "neon" or dtype is not torch.float32:
         return 2  # these wait on memory; for more rows, torch has matrix units
-    return 4 if dtype is torch.float32 and is_zen4 else 3  # MKL's best kernels are for Intel's AVX-512
+    return 3

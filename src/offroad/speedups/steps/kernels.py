@@ -34,6 +34,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: tuple[View | None, ...]
+    op: torch._ops.OpOverload | None = None  # torch's, if the function is the bare form of one
 
 
 Lowered = list[Call | loops.Loop] | None

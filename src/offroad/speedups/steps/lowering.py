@@ -46,7 +46,7 @@ def _called(node: Node) -> Call:
     if not isinstance(op, torch._ops.OpOverload):
         return Call("", (), op, args, kwargs, results)
     if op.namespace != "offroad":
-        return Call("", (), op._op, args, kwargs, results)
+        return Call("", (), op._op, args, kwargs, results, op)
     # An op returns an empty tensor for a result that was not asked for.
     wanted = tuple(None if x is None or 0 in x.shape else x for x in results)
     return Call(op._opname.removesuffix("_update"), args, op, args, kwargs, wanted)

@@ -1,5 +1,6 @@
 """A compiled step. Its intermediate results share one arena, by how long each is needed."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,11 +12,15 @@ from torch import Tensor
 from offroad.base import process, report
 from offroad.ops import _dispatch, _extension
 from offroad.speedups.steps import lowering
+from offroad.speedups.steps.kernels import Call
 from offroad.speedups.steps.loops import Loop
 from offroad.speedups.steps.trace import Memory, Node, View, changed_by, found, mapped
 
 _ALIGNMENT = 64
 _LONGEST_AXIS = 2**31 - 1  # that the native module takes
+_MOST_SERIAL_ITEMS = 16384
+_GATHERS = {"index", "index_select", "embedding", "gather"}
+_ROUTING = {"softmax", "_softmax", "topk", "sort", "histc", "cumsum", "sum", "floor_divide", "index_put"}
 _REPORTED_AS = {"linears": "linear", "masked_attention": "attention", "delta_rule_prepare": "delta_rule"}
 
 
@@ -28,6 +33,18 @@ def below_the_program() -> Iterator[None]:
 
 def _views(instruction: lowering.Instruction) -> Iterator[View]:
     return iter(instruction.operands) if isinstance(instruction, Loop) else found(instruction, View)
+
+
+def _needs_threads(call: Call) -> bool:
+    """Unless it is a kernel of ours, or an operator that one thread computes as fast and with the same bits."""
+    if call.kernel:
+        return not hasattr(_extension.module, call.kernel)
+    if call.op is None or call.op.namespace != "aten":
+        return True
+    name = call.op._opname.removesuffix("_")
+    touched = found(call.results if name in _GATHERS else call, View)
+    is_small = all(math.prod(x.shape) <= _MOST_SERIAL_ITEMS for x in touched)
+    return not (is_small and (torch.Tag.pointwise in call.op.tags or name in _GATHERS | _ROUTING))
 
 
 def _plan(instructions: Sequence[lowering.Instruction]) -> tuple[dict[Memory, int], int]:
@@ -117,7 +134,8 @@ class Program:
         kinds = {kind: number for number, kind in enumerate(_extension.module.LOOPS)}
         for each in instructions:
             if not isinstance(each, Loop):
-                self._native.add_call(each.kernel, *mapped(tuple(each[1:]), View, self._tensor))
+                parts = mapped(tuple(each[1:-1]), View, self._tensor)
+                self._native.add_call(each.kernel, *parts, _needs_threads(each))
                 continue
             layout, places = list(each.operands[0].shape), []
             for x in each.operands:
