@@ -237,6 +237,11 @@ INLINE void prefetch(const char* from, Index bytes) {
   asm volatile("");  // GCC drops calls to a function that only prefetches
 }
 
+INLINE void prefetch_line(const char* line, bool to_l2) {
+  if (to_l2) __builtin_prefetch(line, 0, 2);
+  else __builtin_prefetch(line);
+}
+
 // Intel's prefetcher stops at the end of a page. A few lines set it going in the next, best if asked for every 1 KB.
 // On AMD's CPUs the same costs a third of a thread's bandwidth.
 INLINE void open_next_page(const char* line) {

@@ -144,7 +144,7 @@ void run(const Problem& p, const Kernels& kernels, int threads) {
   append(p, kernels, threads, scratch.data(), scratch_each);
   parallel_for(plan.tasks.size(), threads,
                [&](Index i, int thread) { kernels.attend(p, plan.tasks[i], scratch_of(thread)); });
-  parallel_for(plan.merges.size(), threads, [&](Index i, int thread) {
+  parallel_for(plan.merges.size(), threads_for(16.0 * partial_floats, threads), [&](Index i, int thread) {
     kernels.merge(p, plan.merges[i].whole, plan.merges[i].splits, scratch_of(thread));
   });
 }

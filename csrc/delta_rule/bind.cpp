@@ -128,7 +128,7 @@ Problem describe(const Call& c, const Sizes& n) {
   p.source = p.target = states_of(c.state, c.state_v_first);
   p.heads = n.heads, p.group = n.heads / n.key_heads, p.dim_k = n.dim_k, p.dim_v = n.dim_v;
   p.scale = float(c.has_scale ? c.scale : 1 / std::sqrt(double(n.dim_k)));
-  p.l2norm = c.l2norm;
+  p.l2norm = c.l2norm, p.streams_through_l2 = streams_through_l2();
   return p;
 }
 
@@ -148,7 +148,7 @@ void run(const Problem& p, const std::vector<Sequence>& sequences, int allowed) 
   };
   // States that fit the threads' caches go to the same thread each time.
   const bool cached = sequences.size() * state_items <= threads * double(1 << 17);
-  const Index per_task = longest >= 16 ? 1 : lesser(ceil_div(units, threads), cached ? units : 32);
+  const Index per_task = longest >= 16 ? 1 : lesser(ceil_div(units, threads), cached ? units : 32 / greater(lesser(longest, 8), 1));
 
   const Kernels& kernels = active_kernels().delta_rule;
   const size_t bytes = kernels.scratch_bytes(p);

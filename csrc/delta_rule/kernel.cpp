@@ -45,7 +45,7 @@ bool step_in_place(const Problem& p, const Buffers& b, const Unit& unit, const U
   load_token(p, unit, 0, token);
   with_float_format(p.source.dtype, [&](auto format) {
     if (key_rows) step_key_rows<decltype(format)>({from, ahead, to, p.source.key, p.target.key, p.dim_k, width}, token);
-    else step_value_rows<decltype(format)>({from, ahead, to, p.source.value, p.target.value, width, p.dim_k}, token);
+    else step_value_rows<decltype(format)>({from, ahead, to, p.source.value, p.target.value, width, p.dim_k, p.streams_through_l2}, token);
   });
   store_output(p, unit, 0, token.v);
   return true;

@@ -33,7 +33,7 @@ struct Problem {
   States source, target;
   Index heads, group, dim_k, dim_v;  // `heads` value heads, `group` of them to a key head
   float scale;
-  bool l2norm;
+  bool l2norm, streams_through_l2;
 };
 
 // Columns of a state never mix, so a head can be shared among threads.

@@ -53,7 +53,7 @@ INLINE void multiply_items(const Problem& p, Range rows, Range outputs, Index it
   Index left = length(outputs);
   for (; left >= kTileOutputs; left -= kTileOutputs, weights += kTileBytes, totals += count * kTileOutputs) {
     UNROLL for (int k = 0; k < Items; ++k)
-      UNROLL for (Index i = 0; i < kTileBytes; i += 64) __builtin_prefetch(weights + (ahead + k) * gap + i);
+      UNROLL for (Index i = 0; i < kTileBytes; i += 64) prefetch_line(weights + (ahead + k) * gap + i, p.streams_through_l2);
     multiply_tile<Format, Items>(weights, gap, x, pitch, count, totals);
   }
   if (left == 0) return;
