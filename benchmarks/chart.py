@@ -1,4 +1,4 @@
-"""Draws the README's chart from the llama.cpp table in docs/performance.md: `python -m benchmarks.chart`."""
+"""Draws the README's chart from the first llama.cpp table in docs/performance.md: `python -m benchmarks.chart`."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ def _text(x, y, words, anchor="start", weight="normal"):
 
 
 def draw(page):
-    rows = ROW.findall(page.split("## Beside llama.cpp")[1].split("\n## ")[0])
+    rows = ROW.findall(page.split("## Beside llama.cpp")[1].split("\n#")[0])
     width, bottom = LEFT + 2 * PANEL, TOP + PITCH * len(rows)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 26}" '
