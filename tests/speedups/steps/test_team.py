@@ -51,3 +51,18 @@ def test_a_graph_goes_on_after_an_error_between_its_products():
             index[0] = 1
     """
     hosted(source, env=SPINNING)
+
+
+def test_a_small_operator_keeps_the_bits_that_torchs_threads_give():
+    source = """
+        import torch
+
+        torch.manual_seed(0)
+        x = torch.randn(3, 7, 37).bfloat16().cuda()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            results = [x.softmax(axis) for axis in range(3)]
+        for _ in range(3):
+            graph.replay()
+            assert all(y.equal(x.softmax(axis)) for axis, y in enumerate(results))
+    """
+    hosted(source, env=SPINNING)

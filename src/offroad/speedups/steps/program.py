@@ -42,6 +42,8 @@ def _needs_threads(call: Call) -> bool:
     if call.op is None or call.op.namespace != "aten":
         return True
     name = call.op._opname.removesuffix("_")
+    if name in ("softmax", "_softmax") and call.args[1] not in (-1, len(call.args[0].shape) - 1):
+        return True  # along another axis, its bits depend on how it is split
     touched = found(call.results if name in _GATHERS else call, View)
     is_small = all(math.prod(x.shape) <= _MOST_SERIAL_ITEMS for x in touched)
     return not (is_small and (torch.Tag.pointwise in call.op.tags or name in _GATHERS | _ROUTING))
