@@ -101,7 +101,7 @@ REPLACING_NAMES = {
         *("transformers.integrations.bitsandbytes", "transformers.modeling_utils"),
         *(f"transformers.quantizers.quantizer_bnb_{bits}bit" for bits in (4, 8)),
     ),
-    "offroad.patches.bitsandbytes": ("bitsandbytes.functional",),
+    "offroad.patches.bitsandbytes": ("bitsandbytes.functional", "bitsandbytes.autograd._functions"),
     "offroad.patches.diffusers.xformers": (
         "diffusers.models.attention",
         "diffusers.models.attention_processor",
