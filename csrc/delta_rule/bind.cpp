@@ -148,7 +148,7 @@ void run(const Problem& p, const std::vector<Sequence>& sequences, int allowed) 
   };
   // States that fit the threads' caches go to the same thread each time.
   const bool cached = sequences.size() * state_items <= threads * double(1 << 17);
-  const Index per_task = longest >= 16 ? 1 : lesser(ceil_div(units, threads), cached ? units : 32 / greater(lesser(longest, 8), 1));
+  const Index per_task = longest >= 16 ? 1 : lesser(ceil_div(units, threads), cached ? units : 32 / clamp(longest, 1, 8));
 
   const Kernels& kernels = active_kernels().delta_rule;
   const size_t bytes = kernels.scratch_bytes(p);

@@ -1,5 +1,7 @@
 """A program whose CUDA requests go to the emulated npu, or whose GPU torch cannot use."""
 
+import re
+
 import pytest
 from support.processes import OFFROAD, ROOT, hosted, python, run, write
 
@@ -275,17 +277,19 @@ def test_an_installed_package_that_asks_is_blamed_only_for_its_own_failure(tmp_p
 def test_a_gpu_that_torch_cannot_use_counts_as_none():
     import torch
 
-    why = "the driver's CUDA library cannot be loaded" if torch.version.cuda else "was built without CUDA"
+    why = "torch .* was built without CUDA"
+    if torch.version.cuda:
+        why = "the driver's CUDA library cannot be loaded"
     source = """
         import offroad, pytest, sys, torch
         torch.cuda.device_count = lambda: 1  # what NVML answers
-        with pytest.raises(RuntimeError, match=f"cuda was asked for, but .*{sys.argv[1]}"):
+        with pytest.raises(RuntimeError, match=f"cuda was asked for, but {sys.argv[1]}"):
             offroad.install(device="cuda")
         offroad.install()
         assert torch.ones(2).cuda().is_cpu and torch.ones(2, device="cuda").is_cpu
     """
     (line,) = [line for line in python(source, why).stderr.splitlines() if line.startswith("offroad:")]
-    assert "the GPU is not used" in line and why in line
+    assert "the GPU is not used" in line and re.search(why, line)
 
 
 @pytest.mark.parametrize(

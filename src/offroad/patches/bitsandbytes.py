@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from offroad.base.patching import Patch, applying
-from offroad.ops._modes import is_watched
+from offroad.ops._modes import is_watched, needing_gradients
 
 Function = Callable[..., Any]
 
@@ -61,8 +61,7 @@ def _current(codes: Tensor, state: Any) -> _Packed:
 def _multiplying(original: Function) -> Function:
     @functools.wraps(original)
     def matmul_4bit(A: Tensor, B: Tensor, quant_state: Any, out: Any = None, bias: Any = None) -> Any:
-        needs_grad = torch.is_grad_enabled() and (A.requires_grad or getattr(bias, "requires_grad", False))
-        is_plain = A.is_cpu and A.numel() > 0 and B.storage_offset() == 0 and not needs_grad
+        is_plain = A.is_cpu and A.numel() > 0 and B.storage_offset() == 0 and not needing_gradients((A, bias))
         if is_plain and not is_watched() and quant_state is not None and quant_state in _packed:
             B, quant_state, _ = _current(B.data, quant_state)
             A = A.contiguous()  # the kernel reads only the rows' stride
