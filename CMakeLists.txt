@@ -44,7 +44,8 @@ nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp csrc/isa.cpp csrc/team.cpp csrc/tensor.cpp csrc/threads.cpp
   csrc/attention/bind.cpp csrc/attention/plan.cpp csrc/conv1d/bind.cpp
   csrc/delta_rule/bind.cpp csrc/delta_rule/prepare.cpp csrc/linear/bind.cpp csrc/norm/bind.cpp
-  csrc/snake_conv/bind.cpp csrc/ssm/bind.cpp csrc/attention/masked.cpp csrc/steps/program.cpp csrc/steps/snapshot.cpp)
+  csrc/snake_conv/bind.cpp csrc/ssm/bind.cpp csrc/attention/masked.cpp
+  csrc/steps/program.cpp csrc/steps/ranking.cpp csrc/steps/snapshot.cpp)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(_native PRIVATE -Wall -Wextra)
 

@@ -197,10 +197,11 @@ Problem describe(const Call& c) {
   p.rows = x.shape[0], p.depth = x.shape[1], p.outputs = weight.shape[0];
   const Index groups = ceil_div(p.depth, kBundle) * kGroups;
   const bool is_int4 = multipliers && multipliers.dtype == DType::i16;
+  const bool is_int6 = multipliers && !is_int4 && p.depth % kBlock == 0 && weight.shape[1] == p.depth / 4 * 3;
   if (is_int4) {
     require(weight.is(DType::i8, {p.outputs, groups * kGroup / 2}) && multipliers.is(DType::i16, {p.outputs, groups}));
   } else {
-    require(scales ? weight.is(DType::i8, {p.outputs, p.depth}) : weight.is_floats({p.outputs, p.depth}));
+    require(scales ? weight.is(DType::i8, {p.outputs, is_int6 ? weight.shape[1] : p.depth}) : weight.is_floats({p.outputs, p.depth}));
     require(!multipliers || (scales && multipliers.is(DType::i32, {p.outputs, ceil_div(p.depth, kBlock)})));
   }
   require(!multipliers || has_adjacent_items(multipliers));
@@ -210,7 +211,7 @@ Problem describe(const Call& c) {
   require(weight.dtype != DType::i8 || scales.is(DType::f32, {p.outputs}));
   for (Index e = 0; offsets && e < offsets.shape[0]; ++e)
     require((e ? offsets.integer(e - 1) : 0) <= offsets.integer(e) && offsets.integer(e) <= p.rows);
-  p.format = is_int4 ? Weights::int4 : multipliers ? Weights::grouped_int8 : scales ? Weights::int8
+  p.format = is_int4 ? Weights::int4 : is_int6 ? Weights::int6 : multipliers ? Weights::grouped_int8 : scales ? Weights::int8
              : weight.dtype == DType::bf16 ? Weights::bf16 : weight.dtype == DType::f16 ? Weights::f16 : Weights::f32;
   p.x = x.matrix(), p.gate = gate.matrix(), p.weight = weight.matrix(), p.multipliers = multipliers.matrix();
   p.scales = scales.matrix(), p.bias = bias.matrix();

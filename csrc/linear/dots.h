@@ -19,8 +19,10 @@ constexpr int kRowsAtOnce = kIsNibbleMath<Math> ? 8 : kTileRows;
 template <class Use>
 INLINE void with_math(const Problem& p, Use use) {
   const auto in_integers = [&](auto has_vnni) {
+    using GroupedMath = std::conditional_t<(kLanes > 4), ShortMath<has_vnni>, FloatMath>;
     if (p.format == Weights::int4) use(NibbleMath<has_vnni || !kHasShortMath>{}, Int4Weights{});
-    else if (p.format == Weights::grouped_int8) use(std::conditional_t<(kLanes > 4), ShortMath<has_vnni>, FloatMath>{}, GroupedInt8Weights{});
+    else if (p.format == Weights::grouped_int8) use(GroupedMath{}, GroupedInt8Weights{});
+    else if (p.format == Weights::int6) use(GroupedMath{}, Int6Weights{});
     else use(std::conditional_t<kHasShortMath, ShortMath<has_vnni>, ByteMath>{}, std::conditional_t<kHasShortMath, Int8Weights, ByteWeights>{});
   };
   if constexpr (kHasPairMath)
@@ -211,7 +213,7 @@ INLINE void multiply_span(const Problem& p, const Staging& staging, Index first,
     const Index output = lesser(first + n * walk.output_gap, p.outputs - 1);
     tile.weights[n] = p.weight.data + output * p.weight.row + k * Format::kBits / 8;
     tile.multipliers[n] = kHasMultipliers<Format> ? p.multipliers.data + output * p.multipliers.row + multipliers_before<Format>(k) : tile.weights[n];
-    if constexpr (std::is_same_v<Format, GroupedInt8Weights>) __builtin_prefetch(tile.multipliers[n] + walk.ahead);
+    if constexpr (kHasMultipliers<Format> && Format::kBits > 4) __builtin_prefetch(tile.multipliers[n] + walk.ahead);
   }
   if constexpr (kIsNibbleMath<Math>) {
     if (length(rows) == 1) multiply_bundles<Math>(tile, walk, 1, whole, totals);

@@ -194,6 +194,7 @@ static void multiply(const Problem& p, Range rows, Range outputs, char* scratch)
         using Math = decltype(math);
         if (p.format == Weights::int4) multiply_block<Math, Int4Weights>(p, rows, block, strip, totals);
         else if (p.format == Weights::int8) multiply_block<Math, Int8Weights>(p, rows, block, strip, totals);
+        else if (p.format == Weights::int6) multiply_block<Math, Int6Weights>(p, rows, block, strip, totals);
         else multiply_block<Math, GroupedInt8Weights>(p, rows, block, strip, totals);
       };
       if constexpr (kLanes > 4) {

@@ -5,13 +5,15 @@
 
 namespace offroad::linear {
 
-enum class Weights { f32, bf16, f16, int8, grouped_int8, int4 };
+enum class Weights { f32, bf16, f16, int8, grouped_int8, int6, int4 };
 
 // Rows go in blocks of kBlock items. Those of int4 weights are padded to bundles of kGroups groups. A bundle is
 // 32-bit words that take its groups in turn, each with the next eight codes of its group, lowest bits first: so a
 // lane of a vector stays within one group. A weight is its code less 8, times its group's whole multiplier, times
 // its row's scale. A block of grouped int8 has one word of eight 4-bit multipliers. Its item i is in group g = i % 8,
-// whose multiplier starts at bit 16 * (g % 2) + 4 * (g / 2).
+// whose multiplier starts at bit 16 * (g % 2) + 4 * (g / 2). int6 has the same multipliers, and whole blocks of 48 bytes.
+// Byte i < 32 has code i in its upper six bits, and the lowest two of code 32 + i. The upper four of those codes follow:
+// the first 16 in the lower halves of the last bytes, and the rest in their upper halves.
 constexpr Index kBlock = 64, kGroup = 32, kGroups = 8, kBundle = kGroups * kGroup;
 
 struct Problem {

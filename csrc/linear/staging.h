@@ -43,7 +43,7 @@ static inline float to_shorts(const float* items, Index count, float range, char
 }
 
 static inline void order_as_unpacked(const Problem& p, float* items, Index count) {
-  if (p.format == Weights::bf16 || p.format == Weights::int8 || p.format == Weights::grouped_int8) reorder_pairs<Alternate>(items, count);
+  if (p.format == Weights::bf16 || (p.scales.data && p.format != Weights::int4)) reorder_pairs<Alternate>(items, count);
   for (float* bundle = items; p.format == Weights::int4 && bundle < items + count; bundle += kBundle) {
     float groups[kGroups][kGroup];
     __builtin_memcpy(groups, bundle, sizeof groups);

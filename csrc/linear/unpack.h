@@ -146,15 +146,44 @@ struct Int8Weights {
   }
 };
 
+INLINE Shorts times_multipliers(Shorts codes, const char* multipliers) {
+  UVec shifts;
+  UNROLL for (int i = 0; i < kLanes; ++i) shifts[i] = i % 4 * 4;
+  return codes * (Shorts)((UVec{} + read<uint32_t>(multipliers)) >> shifts & 0x000f000fu);
+}
+
 struct GroupedInt8Weights {
   static constexpr Index kBits = 8;
   template <class Operands>
   INLINE void unpack(const char* row, const char* multipliers, Index k, Operands& to) {
-    UVec shifts;
-    UNROLL for (int i = 0; i < kLanes; ++i) shifts[i] = i % 4 * 4;
     Shorts items;
     widen(row + k, items);
-    as_operands(items * (Shorts)((UVec{} + read<uint32_t>(multipliers)) >> shifts & 0x000f000fu), to);
+    as_operands(times_multipliers(items, multipliers), to);
+  }
+};
+
+struct Int6Weights {
+  static constexpr Index kBits = 6;
+
+  // Of the codes from 32 + k on, in bits 2 to 5 and with their sign. The lowest two bits are junk.
+  INLINE Shorts upper_bits(const char* block, Index k) {
+    Shorts bytes, places;
+#if defined(OFFROAD_ISA_AVX512)
+    bytes = (Shorts)_mm512_maskz_cvtepi8_epi16(~0u, _mm256_broadcastsi128_si256(read<__m128i>(block + 32)));
+#else
+    if constexpr (kLanes <= 8) widen(block + 32 + k % 16, bytes);
+    else UNROLL for (int i = 0; i < 2 * kLanes; ++i) bytes[i] = block[32 + i % 16];
+#endif
+    typedef uint16_t Bits __attribute__((vector_size(sizeof(Shorts))));
+    UNROLL for (int i = 0; i < 2 * kLanes; ++i) places[i] = k + i < 16 ? 12 : 8;
+    return (Shorts)((Bits)bytes << (Bits)places) >> 10;
+  }
+
+  template <class Operands>
+  INLINE void unpack(const char* block, const char* multipliers, Index k, Operands& to) {
+    Shorts bytes;
+    widen(block + k % 32, bytes);
+    as_operands(times_multipliers(k < 32 ? bytes >> 2 : (upper_bits(block, k - 32) & int16_t(~3)) | (bytes & 3), multipliers), to);
   }
 };
 
@@ -209,7 +238,7 @@ struct Int4Weights {
 };
 
 template <class Format>
-constexpr bool kHasMultipliers = Format::kBits == 4 || std::is_same_v<Format, GroupedInt8Weights>;
+constexpr bool kHasMultipliers = Format::kBits < 8 || std::is_same_v<Format, GroupedInt8Weights>;
 
 // The bytes of a row's multipliers that lie before those of a block.
 template <class Format>
@@ -225,6 +254,7 @@ INLINE void with_weights(Weights format, Use use) {
     case Weights::f16: return use(FloatWeights<F16>{});
     case Weights::int8: return use(Int8Weights{});
     case Weights::grouped_int8: return use(GroupedInt8Weights{});
+    case Weights::int6: return use(Int6Weights{});
     case Weights::int4: return use(Int4Weights{});
   }
 }

@@ -1,40 +1,36 @@
-// The loops of one instruction set: the sum, the scatter, and the walk over rows.
-#include "steps/pointwise.h"
+// The loops of one instruction set: those that follow indices, and the walk over rows.
+#include "steps/reductions.h"
 
 namespace offroad::OFFROAD_ISA::loops {
 namespace {
 
-void sum(const Loop& loop, const Row* rows, Index size) {
-  alignas(64) float buffer[kChunk];
-  IVec lane;
-  UNROLL for (int i = 0; i < kLanes; ++i) lane[i] = i;
-  Vec total{};
-  for (Index first = 0; first < size; first += kChunk) {
-    const Index count = lesser(kChunk, size - first);
-    const float* items = load_items(rows[1], first, count, buffer);
-    Vec part{};
-    for (Index i = 0; i < count; i += kLanes) part += select(lane < int32_t(count - i), load(items + i), Vec{});
-    total += part;
-  }
-  store(buffer, fold_sum(total) / loop.divisor);
-  store_items(rows[0], 0, 1, buffer);
-}
-
-// Operand 2 holds the indices.
-bool scatter(const Loop& loop, const Row* rows, Range columns) {
-  const Index run = rows[2].step == 0 ? length(columns) : 1;
+// `locate` adds the place's distance to operand 1.
+bool follow_indices(const Loop& loop, const Row* rows, Range columns) {
+  const Index run = rows[2].step == 0 && loop.kind != Kind::locate ? length(columns) : 1;
   for (Index i = columns.begin; i < columns.end; i += run) {
-    const Index index = integer_at(rows[2], i);
+    Index index = integer_at(rows[2], i);
+    if (index < 0 && loop.wraps) index += loop.depth;
     if (index < 0 || index >= loop.depth) return false;
-    copy_items({rows[0].data + index * loop.step, rows[0].step, rows[0].dtype}, rows[1], {i, i + run});
+    const auto moved = [&](Row row) { return row.data += index * loop.step, row; };
+    if (loop.kind == Kind::locate) write(rows[0].at(i), integer_at(rows[1], i) + index * loop.step);
+    else if (loop.kind == Kind::gather) copy_items(rows[0], moved(rows[1]), {i, i + run});
+    else copy_items(moved(rows[0]), rows[1], {i, i + run});
   }
   return true;
 }
 
 bool run_row(const Loop& loop, const Row* rows, Range columns) {
-  if (loop.kind == Kind::scatter) return scatter(loop, rows, columns);
-  if (loop.kind == Kind::sum) sum(loop, rows, columns.end);
-  else (loop.in_floats ? pointwise<float> : pointwise<Index>)(loop, rows, columns);
+  switch (loop.kind) {
+    case Kind::gather: case Kind::scatter: case Kind::locate: return follow_indices(loop, rows, columns);
+    case Kind::argsort: case Kind::stable_argsort:
+    case Kind::topk: case Kind::unsorted_topk: rank(loop, rows[0].data, rows[1].data); break;
+    case Kind::sum_rows: sum_rows(loop, rows, columns); break;
+    case Kind::sum: sum(loop, rows, columns.end); break;
+    case Kind::softmax: softmax(rows, columns.end); break;
+    case Kind::cumsum: cumsum(rows, columns.end); break;
+    case Kind::histc: histc(loop, rows, columns.end); break;
+    default: (loop.in_floats ? pointwise<float> : pointwise<Index>)(loop, rows, columns);
+  }
   return true;
 }
 

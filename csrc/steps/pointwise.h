@@ -59,6 +59,9 @@ static void compute(Kind kind, Index count, const float* const* in, float* out) 
     CASE(silu, a * sigmoid(a));
     CASE(gelu, a * normal_cdf(a));
     CASE(gelu_tanh, a * sigmoid(1.5957691216f * (a + 0.044715f * a * a * a)));
+    CASE(cos, each_lane(a, [](float x) { return __builtin_cosf(x); }));
+    CASE(sin, each_lane(a, [](float x) { return __builtin_sinf(x); }));
+    CASE(softplus, each_lane(a, [](float x) { return x > 20 ? x : __builtin_log1pf(__builtin_expf(x)); }));
     default: return;
   }
 #undef TEST
@@ -90,6 +93,9 @@ static void compute(Kind kind, Index count, const Index* const* in, Index* out) 
     CASE(bitwise_and, a & b);
     CASE(bitwise_or, a | b);
     CASE(bitwise_xor, a ^ b);
+    CASE(floor_divide, a / b - (a % b < 0));  // b is positive
+    CASE(remainder, a % b + (a % b < 0) * b);
+    CASE(shift_right, a >> (b < 0 ? 63 : lesser(b, 63)));
     default: return;
   }
 #undef CASE
@@ -99,13 +105,15 @@ static void compute(Kind kind, Index count, const Index* const* in, Index* out) 
 static Index add_or_multiply(Kind kind, const Row* rows, Range columns) {
   const Row out = rows[0], a = rows[1], b = rows[2];
   const Index step = size_of(out.dtype);
-  if (!is_float(out.dtype) || a.dtype != out.dtype || b.dtype != out.dtype || out.step != step || a.step != step || b.step != step)
+  if (!is_float(out.dtype) || a.dtype != out.dtype || b.dtype != out.dtype || out.step != step || a.step != step || (b.step != step && b.step))
     return columns.begin;
   Index i = columns.begin;
   with_format(out.dtype, [&](auto format) {
     using Format = decltype(format);
-    for (Vec x[2], y[2]; i + 2 * kLanes <= columns.end; i += 2 * kLanes) {
-      load_pair<Format>(a.data + i * kSize<Format>, x[0], x[1]), load_pair<Format>(b.data + i * kSize<Format>, y[0], y[1]);
+    const Vec same = splat(b.step ? 0 : load_item(b.dtype, b.data));
+    for (Vec x[2], y[2] = {same, same}; i + 2 * kLanes <= columns.end; i += 2 * kLanes) {
+      load_pair<Format>(a.data + i * kSize<Format>, x[0], x[1]);
+      if (b.step) load_pair<Format>(b.data + i * kSize<Format>, y[0], y[1]);
       UNROLL for (int n = 0; n < 2; ++n) x[n] = kind == Kind::add ? x[n] + y[n] : x[n] * y[n];
       store_pair<Format>(out.data + i * kSize<Format>, x[0], x[1]);
     }

@@ -10,11 +10,12 @@ namespace offroad::steps {
   /* item by item, in floats or in integers */ \
   X(copy) X(add) X(sub) X(mul) X(neg) X(abs) X(maximum) X(minimum) X(where) \
   X(eq) X(ne) X(lt) X(le) X(gt) X(ge) X(bitwise_and) X(bitwise_or) X(bitwise_xor) \
-  X(div) X(sqrt) X(rsqrt) X(exp) X(tanh) X(sigmoid) X(silu) X(gelu) X(gelu_tanh) \
-  /* along the last axis */ \
-  X(sum) \
-  /* to one of `depth` places, `step` bytes apart */ \
-  X(scatter)
+  X(floor_divide) X(remainder) X(shift_right) \
+  X(div) X(sqrt) X(rsqrt) X(exp) X(tanh) X(sigmoid) X(silu) X(gelu) X(gelu_tanh) X(cos) X(sin) X(softplus) \
+  /* over `depth` places, `step` bytes apart; and at the one of them that operand 2 gives */ \
+  X(sum_rows) X(gather) X(scatter) X(locate) \
+  /* along the last axis, from here on. Those after cumsum have `depth` results, and a negative `step` descends. */ \
+  X(sum) X(softmax) X(cumsum) X(histc) X(argsort) X(stable_argsort) X(topk) X(unsorted_topk)
 // clang-format on
 
 enum class Kind : uint8_t {
@@ -35,11 +36,17 @@ struct Strided {
 struct Loop {
   Kind kind;
   bool in_floats;
+  bool wraps;  // a negative index counts from the end
   int count;
   float divisor;  // of a sum
   Index depth, step, shape[kAxes];
   Strided operands[kMostOperands];
 };
+
+static constexpr bool takes_whole_rows(Kind kind) { return kind >= Kind::sum; }
+
+// One row of argsort or topk, whose keys are float32 or int64.
+void rank(const Loop&, char* places, char* keys);
 
 struct Kernels {
   // Runs some rows, counted over all axes but the last. False if an index was out of range.

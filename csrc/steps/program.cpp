@@ -42,7 +42,7 @@ bool run_loop(const Loop& loop, const Kernels& kernels, int allowed) {
   const double items = double(rows) * columns;
   // Scattered rows may land on each other, and then the last must win.
   const int threads = items < 16384 || loop.kind == Kind::scatter ? 1 : threads_for(32 * items, allowed);
-  const bool by_columns = rows < threads && loop.kind != Kind::sum;
+  const bool by_columns = rows < threads && !takes_whole_rows(loop.kind);
   const Index total = by_columns ? columns : rows, each = by_columns ? round_up(ceil_div(total, threads), 64) : ceil_div(total, threads);
   std::atomic<bool> is_valid{true};
   parallel_for(ceil_div(total, each), threads, [&](Index part, int) {
@@ -74,8 +74,8 @@ class Program {
   explicit Program(nb::object deliver) : deliver_(deliver) {}
 
   // `layout` is the four sizes and then each operand's four strides. An operand is (buffer, offset, dtype).
-  void add_loop(int kind, bool in_floats, float divisor, Index depth, Index step, nb::tuple layout, nb::list operands) {
-    PlacedLoop placed{{Kind(kind), in_floats, int(operands.size()), divisor, depth, step, {}, {}}, {}};
+  void add_loop(int kind, bool in_floats, bool wraps, float divisor, Index depth, Index step, nb::tuple layout, nb::list operands) {
+    PlacedLoop placed{{Kind(kind), in_floats, wraps, int(operands.size()), divisor, depth, step, {}, {}}, {}};
     Loop& loop = placed.loop;
     if (loop.count > kMostOperands || layout.size() != size_t(kAxes * (1 + loop.count))) throw nb::value_error("not a loop");
     Fields sizes(layout, false);
@@ -114,7 +114,7 @@ class Program {
         PlacedLoop& placed = loops_[done];
         for (size_t line = 0; line < sizeof placed; line += 64) __builtin_prefetch(reinterpret_cast<char*>(&placed) + 2 * sizeof placed + line);
         for (int n = 0; n < placed.loop.count; ++n) placed.loop.operands[n].data = bases[placed.places[n].buffer] + placed.places[n].offset;
-        if (!run_loop(placed.loop, kernels, threads)) throw nb::index_error("index_copy_(): an index is out of bounds");
+        if (!run_loop(placed.loop, kernels, threads)) throw nb::index_error("in a replayed step, an index is out of bounds");
       }
     };
     auto call = calls_.begin();

@@ -171,3 +171,20 @@ def test_bad_offsets_are_refused(backend):
             _grouped(x, weight, torch.tensor(bad).int())
     with pytest.raises(ValueError, match="offsets must have dtype"):
         _grouped(x, weight, torch.tensor([1, 2]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_six_bits(dtype, backend):
+    for rows, depth in [(1, 64), (2, 2304), (7, 576), (12, 1088), (70, 192)]:
+        whole = torch.randn(50, depth) * torch.rand(50, 1)
+        weight, x = rounding.rounded(whole, 6), torch.randn(rows, depth).to(dtype)
+        assert weight.nbytes == 50 * (depth * 6.5 / 8 + 4)
+        assert (weight._values() - whole).norm() < 0.02 * whole.norm()
+        assert torch.equal(weight._values(torch.tensor([[7, 3]])), weight._values()[None, [7, 3]])
+        got, want = linear(x, weight, dtype=torch.float32), x.double() @ weight._values().double().T
+        assert ((got - want).norm(dim=1) < 3e-4 * want.norm(dim=1)).all()
+
+
+def test_six_bits_become_eight_for_ragged_rows():
+    whole = torch.randn(5, 48)
+    assert torch.equal(rounding.rounded(whole, 6)._values(), rounding.rounded(whole, 8)._values())

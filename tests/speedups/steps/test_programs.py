@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from support.steps import check, replayed
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -11,6 +12,7 @@ from offroad.ops.attention import attention
 from offroad.ops.conv1d import conv1d
 from offroad.ops.delta_rule import delta_rule
 from offroad.ops.linear import linear
+from offroad.speedups.steps import states
 from offroad.speedups.steps.program import Program
 from offroad.speedups.steps.recorder import record
 
@@ -82,25 +84,9 @@ OF_INTEGERS = [
         (a > 0).to(torch.float16),
         a.where(a > b, b),
     ),
+    lambda a, b: (a // 7, a % 7, a // 1, a >> 2, a >> 70, a >> b, a >> (b & 7)),
 ]
 LAYOUTS = [((2, 3, 37), (37,)), ((2, 1, 300), (2, 1, 1)), ((3, 20000), (3, 20000))]
-
-
-def replayed(step, inputs, fresh):
-    """Records on `inputs`, replays on `fresh`, and also returns what was left to torch."""
-    results, nodes = record(lambda: step(*inputs), ())
-    program = Program(nodes)
-    for x, values in zip(inputs, fresh, strict=True):
-        x.copy_(values)
-    program.run()
-    return results, program.left_to_torch
-
-
-def check(step, make, left=0, **tolerances):
-    fresh = make()
-    got, calls = replayed(step, make(), fresh)
-    assert_close(got, step(*fresh), equal_nan=True, **tolerances)
-    assert calls == left
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])
@@ -163,13 +149,49 @@ def test_sums_products_norms_and_attention(dtype, isa):
     check(step, make, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("size", [1, 20, 32, 600])
+def test_softmax_inner_sums_and_slow_functions(size, dtype, isa):
+    def step(x):
+        few = x[1:, :, :30]
+        return (
+            *(x.softmax(-1), x.mT.softmax(-1), x.softmax(-1, dtype=torch.float32)),
+            *(x.sum(0), x.sum(1, keepdim=True), x.mean(-2), x[:1].expand(5, -1, -1).sum(0), x.sum(-1)),
+            *(few.cos(), (few * 1000).sin(), F.softplus(few * 8), x * x[..., :1], x + x[0, 3, 0]),
+        )
+
+    def make():
+        x = torch.randn(3, 8, size) * 2
+        x[0, 0, 0], x[0, 1, -1], x[0, 2], x[1, 0, 0] = torch.nan, torch.inf, -torch.inf, -torch.inf
+        return [x.to(dtype)]
+
+    check(step, make, atol=2e-5, rtol=max(torch.finfo(dtype).eps, 1e-5))
+
+
+@pytest.mark.parametrize("use", ["copied", "returned", "read", "copied elsewhere", "transposed"])
+def test_a_new_state_that_is_copied_over_the_old(use):
+    def step(state, other):
+        out, new = delta_rule(q, k, v, -g, beta, l2norm=True, state=state, return_state=True)
+        (other if use == "copied elsewhere" else state).copy_(new.mT if use == "transposed" else new)
+        return out, new if use == "returned" else new * 2 if use == "read" else None
+
+    q, k, v, g, beta = (torch.rand(2, 1, 3, *last) for last in ([16], [16], [16], [], []))
+    ours = [torch.rand(2, 3, 16, 16), torch.zeros(2, 3, 16, 16)]
+    got, nodes = record(lambda: step(*ours), ours)
+    assert len(nodes) - len(states.updated_in_place(nodes)) == (use == "copied")
+    program, theirs = Program(nodes), [x.clone() for x in ours]
+    for _ in range(3):
+        program.run()
+        assert_close((got, ours), (step(*theirs), theirs), atol=0, rtol=0)
+
+
 def test_operators_without_a_rule_run_as_torchs_in_their_place(isa):
     def step(x, index):
         y = torch.zeros(4, 5).index_copy_(0, index, x[:2] + 1)
         y += torch.tensor([1.0, 2, 3, 4, 5])
-        return (y.cumsum(0) * 2).topk(2).values + 1, x.long(), x.double().neg().float(), x.sum(0)
+        return (y.cumsum(0) * 2).topk(2).values + 1, x.long(), x.double().neg().float(), x.amax(0)
 
-    check(step, lambda: (torch.randn(3, 5) * 3, torch.randperm(4)[:2]), left=7)
+    check(step, lambda: (torch.randn(3, 5) * 3, torch.randperm(4)[:2]), left=6)
 
 
 def test_a_bad_index_raises_as_in_torch(isa):

@@ -14,6 +14,8 @@ from offroad.ops._checks import FLOATS, Checks
 GROUP, GROUPS = 32, 8
 BUNDLE = GROUP * GROUPS
 # Grouped int8 has a 32-bit word of 4-bit multipliers for each BLOCK codes. Code i is in group i % GROUPS of its block.
+# int6 has the same multipliers, and whole blocks of 48 bytes. Byte i < 32 has code i in its upper six bits, and the
+# lowest two of code 32 + i. The upper four of those follow: 16 in the last bytes' lower halves, and 16 in their upper.
 BLOCK = 64
 
 
@@ -21,7 +23,7 @@ class Call(NamedTuple):
     x: Tensor  # (rows, depth)
     weight: Tensor
     scales: Tensor | None = None  # for int8 and int4
-    multipliers: Tensor | None = None  # int16 for int4, and int32 for grouped int8
+    multipliers: Tensor | None = None  # int16 for int4, and int32 for grouped int8 and int6
     bias: Tensor | None = None
     gate: Tensor | None = None
     dtype: torch.dtype | None = None
@@ -43,12 +45,16 @@ def count_groups(depth: int) -> int:
 
 def multiplier_shifts(device: torch.device) -> Tensor:
     """The bit at which each group's multiplier starts, in grouped int8."""
-    group = torch.arange(GROUPS, dtype=torch.int32, device=device)
-    return group % 2 * 16 + group // 2 * 4
+    return torch.tensor([g % 2 * 16 + g // 2 * 4 for g in range(GROUPS)], dtype=torch.int32, device=device)
 
 
 def is_int4(multipliers: Tensor | None) -> bool:
     return multipliers is not None and multipliers.dtype == torch.int16
+
+
+def is_int6(codes: Tensor, multipliers: Tensor | None, depth: int) -> bool:
+    is_grouped = multipliers is not None and not is_int4(multipliers)
+    return is_grouped and depth % BLOCK == 0 and codes.shape[-1:] == (depth // 4 * 3,)
 
 
 def empty_results(call: Call) -> tuple[Tensor]:
@@ -74,7 +80,8 @@ def check_shapes(call: Call) -> None:
     check.dtype("offsets", [torch.int32])
     check.shape("offsets", ["experts"])
     experts = () if call.offsets is None else call.offsets.shape
-    check.shape("weight", [*experts, "outputs", groups * GROUP // 2 if is_int4(call.multipliers) else depth])
+    size = depth // 4 * 3 if is_int6(call.weight, call.multipliers, depth) else depth
+    check.shape("weight", [*experts, "outputs", groups * GROUP // 2 if is_int4(call.multipliers) else size])
     for field in ("scales", "bias"):
         check.shape(field, call.weight.shape[:-1])
     check.shape("multipliers", [*call.weight.shape[:-1], groups])

@@ -25,6 +25,7 @@ def sample(seed: int, dtype: torch.dtype | None = None) -> Call:
     stored = draw.choice([dtype, dtype, torch.float32])
     weight = draw.normal(outputs, depth + draw.choice([0, 5]), dtype=stored, scale=depth**-0.5)[:, :depth]
     if bits := draw.choice([0, 4, 8]):
-        kept = rounded(weight, bits, grouped=bits == 4 or draw.chance(0.5))
+        grouped = bits == 4 or draw.chance(0.5)
+        kept = rounded(weight, 6 if grouped and bits == 8 and seed % 2 else bits, grouped)
         return Call(x, kept._codes, kept._scales, kept._multipliers, bias, gate, out_dtype, steady)
     return Call(x, weight, bias=bias, gate=gate, dtype=out_dtype, steady=steady)

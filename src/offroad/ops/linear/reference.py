@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from offroad.ops.linear.call import BLOCK, BUNDLE, GROUP, GROUPS, Call, is_int4, split_rows
+from offroad.ops.linear.call import BLOCK, BUNDLE, GROUP, GROUPS, Call, is_int4, is_int6, split_rows
 
 
 def run(call: Call) -> tuple[Tensor]:
@@ -14,6 +14,11 @@ def run(call: Call) -> tuple[Tensor]:
         return (y,)
     weight = call.weight.double()
     item = torch.arange(call.x.shape[1], device="cpu")
+    if is_int6(call.weight, call.multipliers, len(item)):
+        block, place = item // BLOCK * 48, item % BLOCK
+        byte, halves = (call.weight.long()[:, block + at] for at in (place % 32, 32 + place % 16))
+        upper = ((halves >> (place // 48 * 4) & 15) ^ 8) - 8
+        weight = torch.where(place < 32, byte >> 2, upper * 4 + (byte & 3)).double()
     if call.multipliers is not None and not is_int4(call.multipliers):
         weight = weight * ((call.multipliers[:, item // BLOCK] >> (item % 2 * 16 + item % 8 // 2 * 4)) & 15)
     elif call.multipliers is not None:

@@ -1,4 +1,4 @@
-"""Rounds weights to 8 or 4 bits."""
+"""Rounds weights to 8, 6 or 4 bits."""
 
 from dataclasses import dataclass
 from typing import TypeGuard
@@ -9,7 +9,7 @@ from torch import Tensor
 from offroad.base.errors import InputError
 from offroad.ops import _pages
 from offroad.ops._checks import FLOATS
-from offroad.ops.linear.call import BLOCK, GROUP, GROUPS, count_groups, is_int4, multiplier_shifts
+from offroad.ops.linear.call import BLOCK, GROUP, GROUPS, count_groups, is_int4, is_int6, multiplier_shifts
 
 _ITEMS_AT_ONCE = 1 << 18  # so that the fp32 copies stay in cache
 _LARGEST_MULTIPLIER = 127  # more would overflow the native kernel's sums
@@ -50,6 +50,8 @@ class Quantized:
         """The weight as floats, or `weight[rows]` for indices of any shape. The host reads nothing."""
         part = self if rows is None else self._picked(rows[None] if _is_scalar(rows) else rows)
         codes, steps = part._codes, part._scales[..., None]
+        if is_int6(codes, part._multipliers, self.shape[1]):
+            codes = _from_6_bits(codes)
         if part._multipliers is not None and not is_int4(part._multipliers):
             factors = (part._multipliers[..., None, None] >> multiplier_shifts(codes.device)) & 15
             codes = (_in_blocks(codes) * factors.short()).flatten(-3)
@@ -80,10 +82,12 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
 
 
 def rounded(weight: Tensor, bits: int, grouped: bool = True) -> Quantized:
-    """Groups give 8 bits a quarter of the squared error, for half a bit more."""
+    """Groups give 8 bits a quarter of the squared error, for half a bit more. 6 bits become 8 unless rows are whole blocks."""
     outputs, depth = weight.shape
+    bits = 8 if bits == 6 and (depth % BLOCK or not grouped) else bits
     groups = count_groups(depth) if bits == 4 else -(-depth // BLOCK)
-    codes = _pages.empty((outputs, depth if bits == 8 else groups * GROUP // 2), torch.int8, weight.device)
+    size = groups * GROUP // 2 if bits == 4 else depth * bits // 8
+    codes = _pages.empty((outputs, size), torch.int8, weight.device)
     scales = weight.new_empty(outputs, dtype=torch.float32)
     kind = torch.int16 if bits == 4 else torch.int32
     multipliers = weight.new_empty((outputs, groups), dtype=kind) if grouped else None
@@ -95,7 +99,7 @@ def rounded(weight: Tensor, bits: int, grouped: bool = True) -> Quantized:
             scales[rows] = values.abs().amax(1) / 127
             codes[rows] = _divided(values, scales[rows, None]).round_()
         else:
-            parts = _to_4_bits(values, groups) if bits == 4 else _to_8_bits(values)
+            parts = _to_4_bits(values, groups) if bits == 4 else _in_groups_of_8(values, bits)
             codes[rows], scales[rows], multipliers[rows] = parts
     return Quantized(codes, scales, multipliers, (outputs, depth))
 
@@ -110,11 +114,12 @@ def _in_blocks(rows: Tensor) -> Tensor:
     return padded.unflatten(-1, (-1, BLOCK // GROUPS, GROUPS))
 
 
-def _to_8_bits(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    scales = values.abs().amax(1, keepdim=True) / (15 * 127)
+def _in_groups_of_8(values: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    largest = 2 ** (bits - 1) - 1
+    scales = values.abs().amax(1, keepdim=True) / (15 * largest)
     # Members come first, so that torch's loops run along whole rows.
     members = _in_blocks(_divided(values, scales)).permute(2, 0, 1, 3).contiguous()
-    least = (members.abs().amax(0) / 127 - 1e-4).ceil_().clamp_(1, 15)
+    least = (members.abs().amax(0) / largest - 1e-4).ceil_().clamp_(1, 15)
     larger = (least + 1).clamp_(max=15)
 
     def error(multipliers: Tensor) -> Tensor:
@@ -124,7 +129,19 @@ def _to_8_bits(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     multipliers = torch.where(error(larger) < error(least), larger, least)  # so few may fall better on it
     codes = members.div_(multipliers).round_().to(torch.int8).permute(1, 2, 0, 3).flatten(1)
     words = (multipliers.int() << multiplier_shifts(values.device)).sum(-1, dtype=torch.int32)
-    return codes[:, : values.shape[1]], scales[:, 0], words
+    return _to_6_bits(codes) if bits == 6 else codes[:, : values.shape[1]], scales[:, 0], words
+
+
+def _to_6_bits(codes: Tensor) -> Tensor:
+    first, second = codes.unflatten(-1, (-1, BLOCK)).chunk(2, -1)
+    below, above = (second >> 2).chunk(2, -1)
+    return torch.cat([first * 4 + (second & 3), above * 16 + (below & 15)], -1).flatten(-2)
+
+
+def _from_6_bits(packed: Tensor) -> Tensor:
+    whole, halves = packed.unflatten(-1, (-1, BLOCK // 4 * 3)).split(BLOCK // 2, -1)
+    upper = torch.cat([halves * 16, halves], -1) >> 4
+    return torch.cat([whole >> 2, upper * 4 + (whole & 3)], -1).flatten(-2)
 
 
 def _to_4_bits(values: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Lowers torch's small operators to strided loops. A rule returns None to leave its operator to torch."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from offroad.speedups.steps.trace import View
 AXES = 4
 _HALVES = (torch.bfloat16, torch.float16)
 _INTEGERS = (torch.bool, torch.int8, torch.int16, torch.int32, torch.int64)
+_OF_WHOLE_ROWS = {"sum", "softmax", "cumsum", "histc", "argsort", "stable_argsort", "topk", "unsorted_topk"}
+_MOST_ONE_BY_ONE = 512  # items of a loop that has no vector form
+_MOST_SUMMED_ROWS = 64  # torch sums more in a cascade, which loses less
 
 
 class Loop(NamedTuple):
@@ -21,12 +25,13 @@ class Loop(NamedTuple):
     divisor: float = 1.0
     depth: int = 0
     step: int = 0
+    wraps: bool = False
 
 
 Loops = list[Loop] | None
 
 
-def _loop(kind: str, in_floats: bool, operands: Sequence[View], **more: Any) -> Loops:
+def loop(kind: str, in_floats: bool, operands: Sequence[View], **more: Any) -> Loops:
     """Orders the axes as the result lies, and merges those that it can."""
     if any(x.dtype not in FLOATS and (x.dtype not in _INTEGERS) for x in operands):
         return None
@@ -34,7 +39,7 @@ def _loop(kind: str, in_floats: bool, operands: Sequence[View], **more: Any) -> 
     if 0 in shape:
         return []
     columns = list(zip(*(x.expanded(shape).strides for x in operands), strict=True))
-    kept = len(shape) - (kind == "sum")
+    kept = len(shape) - (kind in _OF_WHOLE_ROWS)
     axes: list[tuple[int, tuple[int, ...]]] = []
     for axis in sorted((axis for axis in range(kept) if shape[axis] > 1), key=lambda axis: -columns[axis][0]):
         size, strides = shape[axis], columns[axis]
@@ -49,8 +54,8 @@ def _loop(kind: str, in_floats: bool, operands: Sequence[View], **more: Any) -> 
     return [Loop(kind, in_floats, laid_out, **more)]
 
 
-def _all(*parts: Loops) -> Loops:
-    return None if None in parts else [loop for part in parts for loop in part or ()]
+def chained(*parts: Loops) -> Loops:
+    return None if None in parts else [each for part in parts for each in part or ()]
 
 
 @functools.lru_cache(1024)
@@ -61,7 +66,7 @@ def _constant(value: Any, spelling: str, dtype: torch.dtype) -> View:
     )
 
 
-def _operand(value: Any, dtype: torch.dtype) -> View:
+def operand(value: Any, dtype: torch.dtype) -> View:
     return value if type(value) is View else _constant(value, repr(value), dtype)
 
 
@@ -84,7 +89,7 @@ def _itemwise(kind: str, out: View, *inputs: Any, numbers: torch.dtype | None = 
         return None
     if kind != "copy" and out.dtype in _HALVES and any(_is_rounded_first(x, out.dtype) for x in inputs):
         return None
-    return _loop(kind, _is_float(out), [out, *(_operand(x, numbers or out.dtype) for x in inputs)])
+    return loop(kind, _is_float(out), [out, *(operand(x, numbers or out.dtype) for x in inputs)])
 
 
 def copy(out: View, x: Any, *_: Any, **__: Any) -> Loops:
@@ -115,11 +120,9 @@ def _compare(kind: str, out: View, a: Any, b: Any) -> Loops:
     if not _is_float(a):
         is_exact = type(b) is View and (a.dtype is b.dtype or (a.shape and b.shape))
         is_exact = is_exact or (type(b) is not View and (a.dtype is torch.int64 or b in (0, 1)))
-        return (
-            _loop(kind, False, [out, a, _operand(b, torch.int64)]) if is_exact and not _is_float(b) else None
-        )
-    other = _operand(b, a.dtype)
-    return _loop(kind, True, [out, a, other]) if other.dtype is a.dtype and out.dtype is torch.bool else None
+        return loop(kind, False, [out, a, operand(b, torch.int64)]) if is_exact and not _is_float(b) else None
+    other = operand(b, a.dtype)
+    return loop(kind, True, [out, a, other]) if other.dtype is a.dtype and out.dtype is torch.bool else None
 
 
 def _pow(out: View, x: Any, exponent: Any) -> Loops:
@@ -134,7 +137,7 @@ def _clamp(out: View, x: View, min: Any = None, max: Any = None) -> Loops:
     if View in (type(min), type(max)):  # which the result might overlap
         return None
     raised = [] if min is None else _itemwise("maximum", out, x, min)
-    return _all(raised, [] if max is None else _itemwise("minimum", out, x if min is None else out, max))
+    return chained(raised, [] if max is None else _itemwise("minimum", out, x if min is None else out, max))
 
 
 def _where(out: View, condition: View, a: Any, b: Any) -> Loops:
@@ -145,15 +148,55 @@ def _bitwise_not(out: View, x: View) -> Loops:
     return _compare("eq", out, x, 0) if x.dtype is torch.bool else None
 
 
+def _one_by_one(kind: str, out: View, x: View) -> Loops:
+    return _itemwise(kind, out, x) if math.prod(out.shape) <= _MOST_ONE_BY_ONE else None
+
+
+def _softplus(out: View, x: View, beta: Any = 1, threshold: Any = 20) -> Loops:
+    return _one_by_one("softplus", out, x) if (beta, threshold) == (1, 20) else None
+
+
+def _by_a_count(kind: str, out: View, a: Any, b: Any) -> Loops:
+    if _is_float(out) or type(b) is not int or not 0 < b <= torch.iinfo(out.dtype).max:
+        return None
+    return _itemwise(kind, out, a, b)
+
+
+def _shift_right(out: View, a: Any, b: Any) -> Loops:
+    if type(b) is View and type(a) is View and a.dtype is b.dtype:
+        return _itemwise("shift_right", out, a, b)
+    return _by_a_count("shift_right", out, a, b)
+
+
 def _reduce(
     is_mean: bool, out: View, x: View, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Loops:
-    if not (x.shape and x.shape[-1] and _is_float(x) and out.dtype in (x.dtype, torch.float32)):
+    if (
+        not (x.shape and _is_float(x) and out.dtype in (x.dtype, torch.float32))
+        or dim is None
+        or len(dim) != 1
+    ):
         return None
-    if dim is None or len(dim) != 1 or dim[0] not in (-1, len(x.shape) - 1):
+    axis = dim[0] % len(x.shape)
+    count, divisor = x.shape[axis], float(x.shape[axis] if is_mean else 1)
+    strides = (*out.strides[:axis], 0, *out.strides[axis + keepdim :])
+    if count and axis == len(x.shape) - 1:
+        return loop("sum", True, [out.laid_out(x.shape, strides), x], divisor=divisor)
+    if not 0 < count <= _MOST_SUMMED_ROWS:
         return None
-    spread = out.laid_out(x.shape, (*out.strides[: len(x.shape) - 1], 0))
-    return _loop("sum", True, [spread, x], divisor=float(x.shape[-1] if is_mean else 1))
+    first, step = x.resized(axis, 1), x.strides[axis] * x.dtype.itemsize
+    operands = [out.laid_out(first.shape, strides), first]
+    return loop("sum_rows", True, operands, divisor=divisor, depth=count, step=step)
+
+
+def _softmax(out: View, x: View, dim: int, half_to_float: bool) -> Loops:
+    return loop("softmax", True, [out, x]) if x.shape and dim in (-1, len(x.shape) - 1) else None
+
+
+def _cumsum(out: View, x: View, dim: int, dtype: Any = None) -> Loops:
+    if out.dtype not in (torch.int32, torch.int64) or not x.shape or math.prod(x.shape) > _MOST_ONE_BY_ONE:
+        return None
+    return loop("cumsum", False, [out.swapped(dim, -1), x.swapped(dim, -1)])
 
 
 def _cat(out: View, tensors: list[View], dim: int = 0) -> Loops:
@@ -162,17 +205,7 @@ def _cat(out: View, tensors: list[View], dim: int = 0) -> Loops:
         if 0 not in x.shape:
             parts.append(copy(out.laid_out(x.shape, out.strides, start * out.strides[axis]), x))
             start += x.shape[axis]
-    return _all(*parts)
-
-
-def _index_copy(out: View, x: View, dim: int, index: View, source: View) -> Loops:
-    if out is not x or len(index.shape) != 1 or len(source.shape) != len(x.shape) or not x.shape:
-        return None
-    axis = dim % len(x.shape)
-    along = [stride * (other == axis) for other, stride in enumerate(index.strides * len(x.shape))]
-    across = [stride * (other != axis) for other, stride in enumerate(x.strides)]
-    operands = [x.laid_out(source.shape, across), source, index.laid_out(source.shape, along)]
-    return _loop("scatter", False, operands, depth=x.shape[axis], step=x.strides[axis] * x.dtype.itemsize)
+    return chained(*parts)
 
 
 # By operator, in place or not. A rule takes the result, and then the operator's arguments.
@@ -202,5 +235,10 @@ RULES: dict[str, Callable[..., Loops]] = {
     "sum": functools.partial(_reduce, False),
     "mean": functools.partial(_reduce, True),
     "cat": _cat,
-    "index_copy": _index_copy,
+    **{kind: functools.partial(_one_by_one, kind) for kind in ("cos", "sin")},
+    "softplus": _softplus,
+    **{kind: functools.partial(_by_a_count, kind) for kind in ("floor_divide", "remainder")},
+    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), _shift_right),
+    "_softmax": _softmax,
+    "cumsum": _cumsum,
 }

@@ -1,10 +1,10 @@
 """Turns a trace's nodes into instructions: loops, calls of offroad's kernels, and calls of torch's operators."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 
-from offroad.speedups.steps import kernels, loops
+from offroad.speedups.steps import indexing, kernels, loops, states
 from offroad.speedups.steps.kernels import Call
 from offroad.speedups.steps.loops import Loop
 from offroad.speedups.steps.trace import Node, View, written_by
@@ -12,9 +12,14 @@ from offroad.speedups.steps.trace import Node, View, written_by
 Instruction = Loop | Call
 
 _BLANK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-INEXACT_LOOPS = {"sum", "sqrt", "exp", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
+_RULES = loops.RULES | indexing.RULES
+# Their last bits, or their choice between equal items, may differ from torch's.
+INEXACT_LOOPS = {
+    *("sum", "sum_rows", "softmax", "sqrt", "exp", "cos", "sin", "argsort", "topk", "unsorted_topk"),
+    *("tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus"),
+}
 _MOST_ROWS_TOGETHER = 11
-_FARTHEST_LAYER = 8  # instructions back: an activation may lie between two layers that share their input
+_FARTHEST_LAYER = 24  # instructions back: a norm may lie between two layers that share their input
 
 
 def lowered(node: Node) -> list[Instruction] | None:
@@ -24,15 +29,17 @@ def lowered(node: Node) -> list[Instruction] | None:
         return None
     if (kernel := kernels.RULES.get(op)) is not None and results and results[0]:
         return kernel(results[0], *args, **kwargs)
-    if op.namespace != "aten" or "out" in kwargs:
+    in_place = op._schema.is_mutable
+    if op.namespace != "aten" or (in_place and not op._opname.endswith("_")):  # then it is given its results
         return None
-    name = op._opname
+    name = op._opname.removesuffix("_") if in_place else op._opname
     if name in _BLANK:
         return []
-    in_place = name.endswith("_")
-    rule = loops.RULES.get(name.removesuffix("_"))
-    out = args[0] if in_place else results[0] if len(results) == 1 else None
-    found = rule(out, *args, **kwargs) if rule and type(out) is View else None
+    found = None
+    if len(results) == 2 and None not in results and name in indexing.RULES_OF_PAIRS:
+        found = indexing.RULES_OF_PAIRS[name](results, *args, **kwargs)
+    elif len(results) == 1 and name in _RULES and type(out := args[0] if in_place else results[0]) is View:
+        found = _RULES[name](out, *args, **kwargs)
     return None if found is None else [*found]
 
 
@@ -52,10 +59,10 @@ def _called(node: Node) -> Call:
     return Call(op._opname.removesuffix("_update"), args, op, args, kwargs, wanted)
 
 
-def instructions(nodes: Iterable[Node]) -> list[Instruction]:
+def instructions(nodes: Sequence[Node]) -> list[Instruction]:
     found: list[Instruction] = []
     settled = 0  # nothing may move ahead of a write
-    for node in nodes:
+    for node in states.updated_in_place(nodes):
         made = lowered(node) if node.is_lowered else None
         for instruction in [_called(node)] if made is None else made:
             if not _join_earlier(found, max(settled, len(found) - _FARTHEST_LAYER), instruction):
@@ -73,6 +80,11 @@ def _is_small_layer(call: Instruction) -> bool:
     return len(x.shape) == 2 and x.shape[0] <= _MOST_ROWS_TOGETHER and is_settled and gate is offsets is None
 
 
+def _rows(x: View) -> View:
+    """The step between rows means nothing if there is only one."""
+    return x.laid_out(x.shape, (0, x.strides[1])) if x.shape[0] == 1 else x
+
+
 def _join_earlier(found: list[Instruction], first: int, call: Instruction) -> bool:
     """Runs linear layers that share their input in one call."""
     if not _is_small_layer(call):
@@ -86,7 +98,7 @@ def _join_earlier(found: list[Instruction], first: int, call: Instruction) -> bo
             return False
         if isinstance(earlier, Call) and (earlier.kernel == "linears" or _is_small_layer(earlier)):
             calls = earlier.fields if earlier.kernel == "linears" else (earlier.fields,)
-            if calls[0][0] == call.fields[0]:
+            if _rows(calls[0][0]) == _rows(call.fields[0]):
                 calls = (*calls, call.fields)
                 found[position] = Call(
                     "linears", calls, kernels.run_together, calls, {}, earlier.results + call.results

@@ -147,7 +147,14 @@ class Program:
                     (numbers.get(x.memory, 0), self._starts.get(x.memory, 0) + x.offset * size, x.dtype)
                 )
             self._native.add_loop(
-                kinds[each.kind], each.in_floats, each.divisor, each.depth, each.step, tuple(layout), places
+                kinds[each.kind],
+                each.in_floats,
+                each.wraps,
+                each.divisor,
+                each.depth,
+                each.step,
+                tuple(layout),
+                places,
             )
 
     def run(self) -> None:

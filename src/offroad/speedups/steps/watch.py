@@ -20,6 +20,7 @@ from torch.nn import Module
 
 from offroad.ops import _extension
 from offroad.speedups.steps.trace import PLAIN, Unfit, found
+from offroad.speedups.weights.store import SEALED
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # The tables of a module that only its gradients or its checkpoints depend on.
@@ -124,7 +125,7 @@ class Watch:
         while pending or (self.own_code and self._unread):
             value = (pending or self._unread).pop()
             try:
-                if not (isinstance(value, _ATOMS) or id(value) in self._seen):
+                if not (isinstance(value, (_ATOMS, SEALED)) or id(value) in self._seen):
                     self._visit(value, pending)
             except Unfit:
                 raise

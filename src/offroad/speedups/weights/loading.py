@@ -44,6 +44,14 @@ def _by_columns(module: nn.Module, parameter: Tensor) -> bool | None:
     return True if name == "conv1d" else None  # transformers' name for a layer that is stored transposed
 
 
+def _fewest_bits(module: nn.Module, parameter: Tensor) -> int:
+    """Embeddings and heads lose the most to rounding. Only a vocabulary is large enough to repay 6 bits."""
+    is_tall = len(parameter) >= 4 * parameter.shape[-1]
+    if isinstance(module, nn.Embedding):
+        return 6 if is_tall else 8
+    return 6 if is_tall and len(parameter) >= _LEAST_VOCABULARY else 4
+
+
 def adopt(module: nn.Module, parameter: Any, replaced: Any = None) -> None:
     if not isinstance(parameter, Tensor):
         return
@@ -51,9 +59,7 @@ def adopt(module: nn.Module, parameter: Any, replaced: Any = None) -> None:
         if why == _ELSEWHERE and parameter.is_meta and _by_columns(module, parameter) is not None:
             accounts.expect(parameter)
         return
-    # Embeddings and heads lose the most to rounding.
-    is_vocabulary = len(parameter) >= max(_LEAST_VOCABULARY, 4 * parameter.shape[-1])
-    bits = 8 if options.weights == "int8" or is_vocabulary or isinstance(module, nn.Embedding) else 4
+    bits = 8 if options.weights == "int8" else _fewest_bits(module, parameter)
     with torch.inference_mode(False):
         weight = Weight.of(Store(parameter.detach(), bits, _by_columns(module, parameter)))
         weight.requires_grad_(parameter.requires_grad)

@@ -65,6 +65,10 @@ class _Source:
         return None if storage is None else self._counter.new_empty(0).set_(storage, *self._layout)
 
 
+# Nothing that changes within these changes a product, so a replay need not watch them.
+SEALED = (Quantized, Family, _Token, _Source)
+
+
 class Store:
     """Matrices of `shape`, contiguous. `by_columns` says which way products read them, or is None if unknown."""
 

@@ -189,6 +189,7 @@ class Mirror:
             layer.__class__, layer._shared = _reserved(layer.__class__), self._place
         self.reserved = [getattr(layer, name) for layer in self._layers for name in _GROWING]
         self.tensors = [*self.reserved, *self._states]
+        self.writable = [*self.tensors, self._place]
         self._host: list[Any] = []
         self._is_read = True
         self._users: list[int] = []
@@ -225,10 +226,13 @@ class Mirror:
             table[key] = ours
         self._show()
 
+    def end_step(self) -> None:
+        """A recording ends with this, and `advance` follows each replay."""
+        self._place += 1
+
     def advance(self) -> None:
         if self._layers:
             self.length += 1
-            self._place.fill_(self.length)
             if self._is_read:
                 self._show()
 

@@ -1,12 +1,14 @@
 """One recorded decode step of one model, with the tensors that feed it."""
 
 import copy
+from collections import OrderedDict
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from transformers import masking_utils
+from transformers.utils import ModelOutput
 
 from offroad.patches.transformers.decoding import current, fitness, mirror
 from offroad.speedups.steps import recorder
@@ -126,7 +128,7 @@ class Recording:
             self._padding = torch.ones((inputs.batch, capacity), dtype=torch.bool, device="cpu")
         given = tree_unflatten(leaves, inputs.structure) | {"cache": self.mirror.cache}
 
-        def step() -> Any:
+        def forward() -> Any:
             masks = _masks(model, given, self._padding) if self.mirror.reserved else None
             if not (watch.own_code and self.mirror.reserved):
                 return model(**given, **{inputs.mask_name: masks})
@@ -136,9 +138,14 @@ class Recording:
                 raise Unfit(guard.fault)
             return returned
 
+        def step() -> Any:
+            returned = forward()
+            self.mirror.end_step()
+            return returned
+
         before, current.is_recording = self.mirror.contents(), True
         try:
-            returned, nodes = recorder.record(step, self.mirror.tensors)
+            returned, nodes = recorder.record(step, self.mirror.writable)
         finally:
             current.is_recording = False
         if self.mirror.contents() != before or watch.has_changed():
@@ -146,9 +153,12 @@ class Recording:
         reserved = {id(tensor.untyped_storage()) for tensor in self.mirror.reserved}
         if capacity > _MOST_READ_WHOLE and any(_reads_whole(node, reserved) for node in nodes):
             raise Unfit("its attention would read all the room that is reserved for a long cache")
-        self._kind, self._returned = type(returned), dict(returned)
+        self._returned = dict(returned)
         if self._returned.pop("cache", None) is not self.mirror.cache:
             raise Unfit("it does not return the cache that it is given")
+        if not isinstance(returned, ModelOutput):
+            raise Unfit(f"it returns a {type(returned).__name__}")
+        self._blank = type(returned)(**self._returned, cache=self.mirror.cache)
         self.program = Program(nodes)
         watch.finish(self.program.outside)
 
@@ -163,11 +173,24 @@ class Recording:
             shown.fill_(True) if inputs.mask is None else shown.copy_(inputs.mask)
         self.program.run()
         self.mirror.advance()
-        fields = {
-            name: value.clone() if type(value) is Tensor else tree_map_only(Tensor, Tensor.clone, value)
-            for name, value in self._returned.items()
-        }
-        return self._kind(**fields, cache=inputs.cache)
+        fields = {name: _handed_out(name, value) for name, value in self._returned.items()}
+        return _filled(self._blank, fields | {"cache": inputs.cache})
+
+
+def _handed_out(name: str, value: Any) -> Any:
+    """`generate` lets go of the logits before the next step, and then a lazy copy has cost nothing."""
+    if name == "logits" and type(value) is Tensor and value.untyped_storage().resizable():
+        return value._lazy_clone()
+    return tree_map_only(Tensor, Tensor.clone, value)
+
+
+def _filled(blank: Any, fields: dict[str, Any]) -> Any:
+    """A model's output like `blank`. Its own constructor takes a fiftieth of a small model's step."""
+    output = OrderedDict.__new__(type(blank))
+    vars(output).update(vars(blank), **fields)
+    for name in blank:
+        OrderedDict.__setitem__(output, name, fields[name])
+    return output
 
 
 def results(returned: Any) -> list[Any]:
