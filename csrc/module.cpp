@@ -30,14 +30,31 @@ namespace ssm { nb::object call(Fields fields, int threads); }
 namespace {
 
 template <nb::object (*Op)(Fields, int)>
-nb::object run(nb::tuple call, int threads, bool grad_enabled) {
+nb::object outcome_of(const Fields& fields, int threads) {
   try {
-    return Op(Fields(call, grad_enabled), threads);
+    return Op(fields, threads);
   } catch (const Declined& declined) {
     return nb::str(declined.reason);
   } catch (const Invalid&) {
     return nb::none();
   }
+}
+
+template <nb::object (*Op)(Fields, int)>
+nb::object run(nb::tuple call, int threads, bool grad_enabled) {
+  return outcome_of<Op>(Fields(call, grad_enabled), threads);
+}
+
+// Also None if the call may read what it writes.
+template <nb::object (*Op)(Fields, int)>
+nb::object run_if_apart(nb::tuple call, nb::tuple written, int threads, bool grad_enabled) {
+  Described tensors;
+  if (!tensors.read(call, grad_enabled)) return nb::none();
+  for (nb::handle each : written)
+    if (!tensors.is_apart(each)) return nb::none();
+  Fields fields(call, grad_enabled);
+  fields.reuse(tensors);
+  return outcome_of<Op>(fields, threads);
 }
 
 const std::pair<const char*, Native> natives[] = {
@@ -74,6 +91,10 @@ NB_MODULE(_native, module) {
   module.def("declines", declines);
   module.def("overlapping", overlapping);
   for (const auto& [name, native] : natives) module.def(name, native);
+  module.def("attention_if_apart", run_if_apart<attention::call>);
+  module.def("conv1d_if_apart", run_if_apart<conv1d::call>);
+  module.def("delta_rule_if_apart", run_if_apart<delta_rule::call>);
+  module.def("ssm_if_apart", run_if_apart<ssm::call>);
   steps::bind_program(module);
   steps::bind_snapshot(module);
 }

@@ -331,6 +331,7 @@ Tensor Fields::read(bool read_only) {
   Tensor tensor;
   const nb::handle object = next();
   if (object.is_none()) return tensor;
+  if (known_ != known_end_ && known_->object.is(object)) return *known_++;
   require(is_tensor(object));
   if (const char* reason = recall(object, tensor, grad_enabled_, read_only)) throw Declined{reason};
   return tensor;
@@ -376,6 +377,24 @@ uint64_t overlapping(nb::tuple call, nb::tuple written) {
     }
   }
   return fields;
+}
+
+bool Described::read(nb::tuple call, bool grad_enabled) {
+  for (nb::handle field : call) {
+    if (field.is_none() || !is_tensor(field)) continue;
+    if (end_ == std::end(tensors_) || why_declined(field, *end_++, grad_enabled, false)) return false;
+  }
+  return true;
+}
+
+bool Described::is_apart(nb::handle written) const {
+  const Tensor* changed = std::find_if(begin(), end(), [&](const Tensor& x) { return x.object.is(written); });
+  if (changed == end()) return false;
+  const auto bytes = extent(*changed);
+  return std::all_of(begin(), end(), [&](const Tensor& other) {
+    const auto [first, last] = extent(other);
+    return &other == changed || first >= bytes.second || bytes.first >= last;
+  });
 }
 
 const char* declines(nb::tuple call, bool grad_enabled) {

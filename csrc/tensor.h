@@ -94,10 +94,24 @@ class Offer {
   ~Offer();
 };
 
+// The tensors of a call, in order.
+class Described {
+ public:
+  bool read(nb::tuple call, bool grad_enabled);  // false unless raw pointers can serve them
+  bool is_apart(nb::handle written) const;       // whether that one shares no memory with another
+  const Tensor* begin() const { return tensors_; }
+  const Tensor* end() const { return end_; }
+
+ private:
+  Tensor tensors_[16], *end_ = tensors_;
+};
+
 // Reads the fields of an op's call tuple, in order.
 class Fields {
  public:
   Fields(nb::tuple call, bool grad_enabled) : call_(call), grad_enabled_(grad_enabled) {}
+  // It then does not ask torch about the tensors again.
+  void reuse(const Described& tensors) { known_ = tensors.begin(), known_end_ = tensors.end(); }
   Tensor tensor() { return read(false); }
   Tensor weights() { return read(true); }  // never written, so it may go on sharing memory with a lazy copy
   Index integer();  // saturates, since callers write "no limit" as any huge number
@@ -114,6 +128,7 @@ class Fields {
   nb::tuple call_;
   bool grad_enabled_;
   size_t position_ = 0;
+  const Tensor *known_ = nullptr, *known_end_ = nullptr;
 };
 
 // `exchange_api` is torch's DLPack capsule, or None to read tensors through their attributes.

@@ -8,7 +8,7 @@
 
 namespace offroad::OFFROAD_ISA {
 
-constexpr int kDecodeKeys = 16;  // a block of the streaming softmax
+constexpr int kDecodeKeys = 16;  // a block of the streaming softmax; twice that for bundles of kManyRows
 constexpr int kSums = kRegisters / 2;
 
 struct DecodeScratch {
@@ -81,13 +81,60 @@ static void score_pairs(const float* queries, Index width, Stream keys, Index co
   }
 }
 
-// sums = sums * decay + weights x values, for columns from `d` on, N vectors at a time.
-template <class Format, int R, int N = (kSums / R > 8 ? 8 : kSums / R)>
+// Eight rows and 16 lanes: a vector takes four words from each of four queries, and meets the same four words of a key
+// in each quarter. That leaves a sixth of the work of summing across vectors.
+constexpr int kManyRows = 8;
+
+// Reorders a bundle's queries to [four words][row][word], by way of `spare`.
+static inline void interleave_queries(float* queries, Index width, Index words, float* spare) {
+  for (int r = 0; r < kManyRows; ++r)
+    for (Index d = 0; d < words; d += 4) __builtin_memcpy(spare + d * kManyRows + 4 * r, queries + r * width + d, 16);
+  __builtin_memcpy(queries, spare, words * kManyRows * sizeof(float));
+}
+
+INLINE Vec in_each_quarter(const char* words) {
+#ifdef OFFROAD_ISA_AVX512
+  return _mm512_maskz_broadcast_f32x4(0xffff, read<__m128>(words));
+#else
+  Vec lanes;
+  UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = read<float>(words + i % 4 * 4);
+  return lanes;
+#endif
+}
+
+INLINE Vec add_neighbours(Vec a, Vec b) { return shuffle<Alternate<0>>(a, b) + shuffle<Alternate<1>>(a, b); }
+
+template <class Math>
+static void score_interleaved(const float* queries, Index words, Stream keys, Index count, float factor, float* scores) {
+  using Operand = typename Math::Operand;
+  constexpr int kKeys = 8;
+  for (Index first = 0; first < count; first += kKeys) {
+    const char* key[kKeys];
+    UNROLL for (int j = 0; j < kKeys; ++j) key[j] = keys.rows[first + j] + keys.offset;
+    Vec sums[kKeys][2] = {};
+    for (Index line = 0; line < words; line += 16) {
+      if (keys.ahead) UNROLL for (int j = 0; j < kKeys; ++j) prefetch(keys.ahead[first + j] + 4 * line, 1);
+      UNROLL for (Index d = line; d < line + 16; d += 4) {
+        const Operand query[] = {held(read<Operand>(queries + d * kManyRows)), held(read<Operand>(queries + d * kManyRows + kLanes))};
+        UNROLL for (int j = 0; j < kKeys; ++j) {
+          const Operand items = (Operand)in_each_quarter(key[j] + 4 * d);
+          UNROLL for (int i = 0; i < 2; ++i) sums[j][i] = Math::multiply_add(sums[j][i], items, query[i]);
+        }
+      }
+    }
+    UNROLL for (int j = 0; j < kKeys; j += 2)
+      store(scores + (first + j) * kManyRows,
+            add_neighbours(add_neighbours(sums[j][0], sums[j][1]), add_neighbours(sums[j + 1][0], sums[j + 1][1])) * factor);
+  }
+}
+
+// sums = sums * decay + weights x values, for columns from `d` on, N vectors at a time. Rows past `Used` are padding.
+template <class Format, int R, int Used = R, int N = (Used == 6 ? 4 : kSums / R > 8 ? 8 : kSums / R)>
 static void weigh_block(float* sums, Index width, Vec decay, const float* weights, Stream values, Index count,
                         Index d = 0) {
   for (; d + N * kLanes <= width; d += N * kLanes) {
-    Vec sum[R][N];
-    UNROLL for (int r = 0; r < R; ++r)
+    Vec sum[Used][N];
+    UNROLL for (int r = 0; r < Used; ++r)
       UNROLL for (int n = 0; n < N; ++n) sum[r][n] = load(sums + r * width + d + n * kLanes) * decay[r];
 
     const Index offset = values.offset + d * kSize<Format>;
@@ -99,7 +146,7 @@ static void weigh_block(float* sums, Index width, Vec decay, const float* weight
         if constexpr (N == 1) value[0] = Format::load(row);
         UNROLL for (int n = 0; n + 1 < N; n += 2)
           load_pair<Format>(row + n * kLanes * kSize<Format>, value[n], value[n + 1]);
-        UNROLL for (int r = 0; r < R; ++r) {
+        UNROLL for (int r = 0; r < Used; ++r) {
           const Vec weight = splat(weights[j * R + r]);
           UNROLL for (int n = 0; n < N; ++n) sum[r][n] += weight * value[n];
         }
@@ -108,11 +155,11 @@ static void weigh_block(float* sums, Index width, Vec decay, const float* weight
     if (values.ahead && d * kSize<Format> % 64 == 0) add_keys(std::true_type{});
     else add_keys(std::false_type{});
 
-    UNROLL for (int r = 0; r < R; ++r)
+    UNROLL for (int r = 0; r < Used; ++r)
       UNROLL for (int n = 0; n < N; ++n) store(sums + r * width + d + n * kLanes, sum[r][n]);
   }
   if constexpr (N > 1)
-    if (d < width) weigh_block<Format, R, N / 2>(sums, width, decay, weights, values, count, d);
+    if (d < width) weigh_block<Format, R, Used, N / 2>(sums, width, decay, weights, values, count, d);
 }
 
 // Turns a block's scores into weights, in place. Returns the decay of what came before.
@@ -145,29 +192,31 @@ static Vec soften_block(const Problem& p, float* scores, Range keys, const Lanes
 }
 
 // The slots of one block. Spare entries repeat the last slot, so kernels may read whole groups.
+template <int Keys>
 struct Block {
-  char *keys[kDecodeKeys], *values[kDecodeKeys];
+  char *keys[Keys], *values[Keys];
 
   void find(const Problem& p, const Sequence& s, Index first, Index end) {
-    const Index count = lesser(kDecodeKeys, end - first);
+    const Index count = lesser(Keys, end - first);
     locate(p, s, s.k_start + first, count, keys, values);
-    for (Index i = count; i < kDecodeKeys; ++i) keys[i] = keys[count - 1], values[i] = values[count - 1];
+    for (Index i = count; i < Keys; ++i) keys[i] = keys[count - 1], values[i] = values[count - 1];
   }
 };
 
 // Deals out the rows of the next block in address order, whatever order they will be used in:
 // the hardware's own prefetcher then joins in.
+template <int Keys>
 struct Lookahead {
-  const Block& block;
+  const Block<Keys>& block;
   Range heads;
   Index key = 0, head = heads.begin;
 
-  void deal(const Problem& p, Block& share) {
+  void deal(const Problem& p, Block<Keys>& share) {
     const bool token_major = p.k.head < p.k.token;
-    for (Index i = 0; i < kDecodeKeys; ++i) {
+    for (Index i = 0; i < Keys; ++i) {
       share.keys[i] = block.keys[key] + head * p.k.head;
       share.values[i] = block.values[key] + head * p.v.head;
-      if (token_major ? ++head == heads.end : ++key == kDecodeKeys) {
+      if (token_major ? ++head == heads.end : ++key == Keys) {
         if (token_major) head = heads.begin, ++key;
         else key = 0, ++head;
       }
@@ -193,6 +242,8 @@ INLINE void store_pairs(char* to, Index count, float factor, const float* from) 
 // With Staged, each block is first copied to fp32 rows: for layouts that cannot be read in place.
 template <class Format, int R, bool Staged>
 static void decode(const Problem& p, const Task& task, char* memory) {
+  constexpr bool kInterleaves = R == kManyRows;
+  constexpr int kKeys = kDecodeKeys * (1 + kInterleaves);
   const Sequence& s = p.sequences[task.sequence];
   const Widths w(p);
   const Index rows = length(task.rows), bundles = ceil_div(rows, R), padded = bundles * R;
@@ -233,23 +284,27 @@ static void decode(const Problem& p, const Task& task, char* memory) {
     }
   }
 
-  Block blocks[2], staged, ahead;
+  const Index words = by_pair_products ? w.query / 2 : w.query;
+  for (Index i = 0; kInterleaves && i < length(task.heads) * padded; i += R)
+    interleave_queries(scratch.queries + i * w.query, w.query, words, scratch.staged);
+
+  Block<kKeys> blocks[2], staged, ahead;
   if constexpr (Staged) {
-    for (Index i = 0; i < kDecodeKeys; ++i) {
+    for (Index i = 0; i < kKeys; ++i) {
       staged.keys[i] = reinterpret_cast<char*>(scratch.staged + i * w.staged);
       staged.values[i] = staged.keys[i] + w.key * sizeof(float);
     }
   }
   if (length(task.keys) > 0) blocks[0].find(p, s, task.keys.begin, task.keys.end);
-  for (Index first = task.keys.begin, turn = 0; first < task.keys.end; first += kDecodeKeys, turn ^= 1) {
-    const Range keys{first, lesser(first + kDecodeKeys, task.keys.end)};
-    const Block& block = blocks[turn];
-    Block& next = blocks[turn ^ 1];
+  for (Index first = task.keys.begin, turn = 0; first < task.keys.end; first += kKeys, turn ^= 1) {
+    const Range keys{first, lesser(first + kKeys, task.keys.end)};
+    const Block<kKeys>& block = blocks[turn];
+    Block<kKeys>& next = blocks[turn ^ 1];
     const bool has_next = keys.end < task.keys.end;
     if (has_next) next.find(p, s, keys.end, task.keys.end);
-    const bool masked = length(keys) < kDecodeKeys || keys.begin < unmasked.begin || keys.end > unmasked.end;
+    const bool masked = length(keys) < kKeys || keys.begin < unmasked.begin || keys.end > unmasked.end;
 
-    Lookahead lookahead{next, task.heads};
+    Lookahead<kKeys> lookahead{next, task.heads};
     for (Index head = task.heads.begin, i = 0; head < task.heads.end; ++head) {
       if (has_next) lookahead.deal(p, ahead);
       Stream k{block.keys, has_next ? ahead.keys : nullptr, head * p.k.head};
@@ -259,13 +314,21 @@ static void decode(const Problem& p, const Task& task, char* memory) {
         k = {staged.keys, nullptr, 0}, v = {staged.values, nullptr, 0};
       }
       for (Index bundle = 0; bundle < bundles; ++bundle, i += R, k.ahead = v.ahead = nullptr) {
-        alignas(64) float scores[kDecodeKeys * R];
+        alignas(64) float scores[kKeys * R];
         const float* queries = scratch.queries + i * w.query;
-        if (!by_pair_products) score_block<Format, R>(queries, w.query, k, length(keys), scores);
-        else if constexpr (kMayUsePairs) score_pairs<R>(queries, w.query, k, length(keys), query_factor(p, task.sequence, head), scores);
+        const float factor = by_pair_products ? query_factor(p, task.sequence, head) : 1;
+        if constexpr (kInterleaves)
+          score_interleaved<std::conditional_t<kPairsAlternate<Format>, PairMath, FloatMath>>(queries, words, k, length(keys), factor, scores);
+        else if (!by_pair_products) score_block<Format, R>(queries, w.query, k, length(keys), scores);
+        else if constexpr (kMayUsePairs) score_pairs<R>(queries, w.query, k, length(keys), factor, scores);
         const Vec decay = soften_block<R>(p, scores, keys, lanes[bundle], masked, scratch.slopes[i],
                                           scratch.maxima[i], scratch.totals[i]);
-        weigh_block<Format, R>(scratch.sums + i * w.value, w.value, decay, scores, v, length(keys));
+        const auto weigh = [&](auto used) __attribute__((always_inline)) {
+          weigh_block<Format, R, kInterleaves ? used : R>(scratch.sums + i * w.value, w.value, decay, scores, v, length(keys));
+        };
+        if (!kInterleaves || rows - bundle * R >= R) weigh(std::integral_constant<int, R>{});
+        else if (rows - bundle * R == 7) weigh(std::integral_constant<int, 7>{});
+        else weigh(std::integral_constant<int, 6>{});
       }
     }
   }
@@ -289,6 +352,10 @@ static void decode(const Problem& p, const Task& task, char* memory) {
 
 template <class Format, bool Staged = false>
 static void decode_rows(const Problem& p, const Task& task, char* memory) {
+  // Unless that would pad the rows further. Keys must be multiplied as they lie.
+  if constexpr (kLanes == 16 && !Staged && (std::is_same_v<Format, F32> || (kMayUsePairs && kPairsAlternate<Format>)))
+    if (round_up(length(task.rows), 4) % kManyRows == 0 && (p.dtype == DType::f32 || uses_pairs(p)))
+      return decode<Format, kManyRows, Staged>(p, task, memory);
   switch (length(task.rows)) {
     case 1: return decode<Format, 1, Staged>(p, task, memory);
     case 2: return decode<Format, 2, Staged>(p, task, memory);

@@ -40,7 +40,7 @@ float* add_tasks(Plan& plan, const Problem& p, const Kernels& kernels, Index b, 
   const Range keys = visible(p, s, Range{0, rows});
   const Index size = split_size(rows, length(keys)), splits = count_splits(rows, length(keys));
   const double head_cost = cost(p, rows, lesser(size, length(keys)));
-  const Index parts = Index(std::min(head_cost * p.kv_heads / grain + 0.99, 1e9));
+  const Index parts = Index(std::min(head_cost * p.kv_heads / grain + (splits > 1 ? 0.5 : 0.99), 1e9));
 
   // Small heads stay together, which reads token-major tensors more nearly in address order.
   const Index heads_each = ceil_div(p.kv_heads, clamp(parts, 1, p.kv_heads));

@@ -153,7 +153,10 @@ void run(const Problem& p, const std::vector<Sequence>& sequences, int allowed) 
   const Kernels& kernels = active_kernels().delta_rule;
   const size_t bytes = kernels.scratch_bytes(p);
   const Scratch scratch(bytes * threads);
-  parallel_for(ceil_div(units, per_task), threads, [&](Index task, int thread) {
+  // Threads start far apart: neighbouring heads' rows adjoin, and a prefetcher would take the other thread's lines.
+  const Index each = ceil_div(ceil_div(units, per_task), threads);
+  parallel_for(each * threads, threads, [&](Index turn, int thread) {
+    const Index task = turn % threads * each + turn / threads;
     const Index end = lesser((task + 1) * per_task, units);
     for (Index i = task * per_task; i < end; ++i)
       kernels.advance(p, unit(i), unit(lesser(i + 1, end - 1)), scratch.data() + thread * bytes);

@@ -10,7 +10,7 @@ namespace offroad::OFFROAD_ISA {
 
 constexpr int kChunk = 8, kTileRows = kRegisters / 4, kTileVectors = 2, kPanel = kTileVectors * kLanes;
 
-using Tile = Vec[kTileRows][kTileVectors];
+constexpr int kLeastChunk = 3;  // fewer tokens are faster one by one
 
 // Memory that is needed next. It is fetched a few lines at a time among the products, since a burst would stall them.
 struct Upcoming {
@@ -33,11 +33,12 @@ struct Upcoming {
 };
 
 // sum[n] += a[n * a_row + t * a_step] * b[t * b_step], over `steps` values of t.
-INLINE void accumulate(Tile& sum, const float* a, Index a_row, Index a_step, const float* b, Index b_step, Index steps) {
+template <int Rows>
+INLINE void accumulate(Vec (&sum)[Rows][kTileVectors], const float* a, Index a_row, Index a_step, const float* b, Index b_step, Index steps) {
   _Pragma("GCC unroll 4") for (Index t = 0; t < steps; ++t, a += a_step, b += b_step) {
     Vec across[kTileVectors];
     UNROLL for (int i = 0; i < kTileVectors; ++i) across[i] = load(b + i * kLanes);
-    UNROLL for (int n = 0; n < kTileRows; ++n) {
+    UNROLL for (int n = 0; n < Rows; ++n) {
       const Vec factor = splat(a[n * a_row]);
       UNROLL for (int i = 0; i < kTileVectors; ++i) sum[n][i] += factor * across[i];
     }
@@ -83,36 +84,50 @@ static void couple(const Problem& p, const Token* tokens, Index pitch, Coupling&
   }
 }
 
-__attribute__((noinline)) static void read_panel(const float* rows, Index pitch, Index depth, const float* panel,
-                                                 Index state_pitch, float* to) {
+template <int Rows>
+__attribute__((noinline)) static void read_tile(const float* rows, Index pitch, Index depth, const float* panel,
+                                                Index state_pitch, float* to) {
+  Vec sum[Rows][kTileVectors] = {};
+  accumulate(sum, rows, pitch, 1, panel, state_pitch, depth);
+  UNROLL for (int n = 0; n < kTileRows; ++n)
+    UNROLL for (int i = 0; i < kTileVectors; ++i) store(to + n * kPanel + i * kLanes, n < Rows ? sum[n][i] : Vec{});
+}
+
+// The rows past `count` are zeros.
+INLINE void read_panel(const float* rows, Index pitch, Index count, Index depth, const float* panel, Index state_pitch, float* to) {
   for (int first = 0; first < kChunk; first += kTileRows) {
-    Tile sum = {};
-    accumulate(sum, rows + first * pitch, pitch, 1, panel, state_pitch, depth);
-    UNROLL for (int n = 0; n < kTileRows; ++n)
-      UNROLL for (int i = 0; i < kTileVectors; ++i) store(to + (first + n) * kPanel + i * kLanes, sum[n][i]);
+    const auto read = count - first > kTileRows * 3 / 4 ? read_tile<kTileRows>
+                      : count - first > kTileRows / 2   ? read_tile<kTileRows * 3 / 4>
+                                                        : read_tile<kTileRows / 2>;
+    read(rows + first * pitch, pitch, first < count ? depth : 0, panel, state_pitch, to + first * kPanel);
   }
 }
 
 // `depth` is rounded up to whole tiles, for which the state and the keys are padded.
-__attribute__((noinline)) static void write_panel(const float* keys, Index pitch, Index depth, const float* written,
+__attribute__((noinline)) static void write_panel(const float* keys, Index pitch, Index count, Index depth, const float* written,
                                                   float decay, float* panel, Index state_pitch, Upcoming& upcoming) {
   for (Index first = 0; first < depth; first += kTileRows, panel += kTileRows * state_pitch) {
     upcoming.fetch_some();
-    Tile sum;
-    UNROLL for (int n = 0; n < kTileRows; ++n)
-      UNROLL for (int i = 0; i < kTileVectors; ++i) sum[n][i] = load(panel + n * state_pitch + i * kLanes) * decay;
-    accumulate(sum, keys + first, 1, pitch, written, kPanel, kChunk);
-    UNROLL for (int n = 0; n < kTileRows; ++n)
-      UNROLL for (int i = 0; i < kTileVectors; ++i) store(panel + n * state_pitch + i * kLanes, sum[n][i]);
+    Vec sum[kTileRows][kTileVectors];
+    const auto each_vector = [&](auto use) __attribute__((always_inline)) {
+      float* row = panel;
+      UNROLL for (int n = 0; n < kTileRows; ++n, row += state_pitch) {
+        asm volatile("" : "+r"(row));  // or GCC keeps a pointer for each row, in vector registers
+        UNROLL for (int i = 0; i < kTileVectors; ++i) use(sum[n][i], row + i * kLanes);
+      }
+    };
+    each_vector([&](Vec& x, float* at) { x = load(at) * decay; });
+    accumulate(sum, keys + first, 1, pitch, written, kPanel, count);
+    each_vector([&](Vec& x, float* at) { store(at, x); });
   }
 }
 
-// Advances the kPanel columns from `column`. The tokens' q and k rows are `pitch` floats apart.
-static void advance_panel(const Token* tokens, Index pitch, Index depth, const Coupling& c, float* state,
+// Advances the kPanel columns from `column`. The tokens' q and k rows are `pitch` floats apart. Those past `count` are blank.
+static void advance_panel(const Token* tokens, Index pitch, Index count, Index depth, const Coupling& c, float* state,
                           Index state_pitch, Index column, Upcoming& upcoming) {
   alignas(64) float keyed[kChunk * kPanel], queried[kChunk * kPanel];
-  read_panel(tokens->k, pitch, depth, state + column, state_pitch, keyed);
-  read_panel(tokens->q, pitch, depth, state + column, state_pitch, queried);
+  read_panel(tokens->k, pitch, count, depth, state + column, state_pitch, keyed);
+  read_panel(tokens->q, pitch, count, depth, state + column, state_pitch, queried);
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     Vec u[kChunk];
     UNROLL for (int i = 0; i < kChunk; ++i) {
@@ -125,7 +140,7 @@ static void advance_panel(const Token* tokens, Index pitch, Index depth, const C
       store(keyed + i * kPanel + lane, u[i] * c.key_to_end[i]);
     }
   }
-  write_panel(tokens->k, pitch, depth, keyed, c.decay, state + column, state_pitch, upcoming);
+  write_panel(tokens->k, pitch, count, depth, keyed, c.decay, state + column, state_pitch, upcoming);
 }
 
 }  // namespace offroad::OFFROAD_ISA

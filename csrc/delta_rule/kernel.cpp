@@ -44,8 +44,10 @@ bool step_in_place(const Problem& p, const Buffers& b, const Unit& unit, const U
   Token token = b.token(0);
   load_token(p, unit, 0, token);
   with_float_format(p.source.dtype, [&](auto format) {
-    if (key_rows) step_key_rows<decltype(format)>({from, ahead, to, p.source.key, p.target.key, p.dim_k, width}, token);
-    else step_value_rows<decltype(format)>({from, ahead, to, p.source.value, p.target.value, width, p.dim_k, p.streams_through_l2}, token);
+    using Format = decltype(format);
+    const auto by_values = p.streams_through_l2 ? step_value_rows<Format, true> : step_value_rows<Format, false>;
+    if (key_rows) step_key_rows<Format>({from, ahead, to, p.source.key, p.target.key, p.dim_k, width}, token);
+    else by_values({from, ahead, to, p.source.value, p.target.value, width, p.dim_k}, token);
   });
   store_output(p, unit, 0, token.v);
   return true;
@@ -84,7 +86,7 @@ void list_upcoming(const Problem& p, const Unit& unit, const Unit& next, Index f
     for (const Operand* x : {&p.q, &p.k}) upcoming.add(at(*x, s.outer, s.start + t, unit.head / p.group), p.dim_k * size_of(x->dtype));
     for (const Operand* x : {&p.v, &p.out}) upcoming.add(values_of(*x, unit, t), length(unit.values) * size_of(x->dtype));
   }
-  if (first + kChunk <= s.length || length(unit.values) < p.dim_v) return;
+  if (first + kLeastChunk <= s.length || length(unit.values) < p.dim_v) return;
   const auto add_state = [&](const States& all, Index slot, const Unit& owner) {
     if (slot >= 0) upcoming.add(state_of(all, slot, owner).data, p.dim_k * p.dim_v * size_of(all.dtype));
   };
@@ -94,7 +96,12 @@ void list_upcoming(const Problem& p, const Unit& unit, const Unit& next, Index f
 
 void advance_chunk(const Problem& p, const Buffers& b, const Unit& unit, const Unit& next, Index first) {
   Token tokens[kChunk];
-  for (int i = 0; i < kChunk; ++i) load_token(p, unit, first + i, tokens[i] = b.token(i), true);
+  const Index count = lesser(kChunk, unit.sequence->length - first);
+  for (Index i = 0; i < count; ++i) load_token(p, unit, first + i, tokens[i] = b.token(i), true);
+  for (Index i = count; i < kChunk; ++i) {
+    const Token blank = tokens[i] = b.token(i);
+    fill_zero(blank.q, p.dim_k), fill_zero(blank.k, p.dim_k), fill_zero(blank.v, p.dim_v), fill_zero(blank.beta, p.dim_v);
+  }
   Coupling coupling;
   couple(p, tokens, b.key_pitch, coupling);
   const Index panels = ceil_div(length(unit.values), kPanel);
@@ -102,8 +109,8 @@ void advance_chunk(const Problem& p, const Buffers& b, const Unit& unit, const U
   list_upcoming(p, unit, next, first + kChunk, upcoming);
   upcoming.pace = round_up(ceil_div(upcoming.bytes, panels * ceil_div(p.dim_k, kTileRows)), 64);
   for (Index panel = 0; panel < panels; ++panel)
-    advance_panel(tokens, b.key_pitch, p.dim_k, coupling, b.state, b.value_pitch, panel * kPanel, upcoming);
-  for (int i = 0; i < kChunk; ++i) store_output(p, unit, first + i, tokens[i].v);
+    advance_panel(tokens, b.key_pitch, count, p.dim_k, coupling, b.state, b.value_pitch, panel * kPanel, upcoming);
+  for (Index i = 0; i < count; ++i) store_output(p, unit, first + i, tokens[i].v);
 }
 
 void advance(const Problem& p, const Unit& unit, const Unit& next, char* scratch) {
@@ -128,7 +135,7 @@ void advance(const Problem& p, const Unit& unit, const Unit& next, char* scratch
   };
   Index t = 0;
   if (!s.each_target && !p.g_key.data && !p.g_value.data)
-    for (; t + kChunk <= s.length; t += kChunk) advance_chunk(p, b, unit, next, t);
+    for (; t + kLeastChunk <= s.length; t += kChunk) advance_chunk(p, b, unit, next, t);
   for (; t < s.length; ++t) {
     step_staged(p, b, unit, t);
     if (s.each_target) save(s.each_target[t]);

@@ -10,7 +10,6 @@ struct Step {
   const char *from, *ahead;
   char* to;
   Index from_row, to_row, rows, columns;
-  bool streams_through_l2 = false;
 };
 
 template <class Format, int N>
@@ -50,7 +49,7 @@ static void step_key_rows(const Step& s, const Token& t) {
 
 // A row for each value dimension, kLanes rows at a time. The output needs only the old state and u:
 // q . (decay * row + u * k).
-template <class Format>
+template <class Format, bool ThroughL2>
 static void step_value_rows(const Step s, const Token t) {
   constexpr int kRows = 4;  // that share each load of k and q
   const float overlap = dot(t.q, t.k, s.columns);
@@ -65,7 +64,7 @@ static void step_value_rows(const Step s, const Token t) {
       for (Index c = 0; c < s.columns; c += kLanes) {
         const Vec k = load(t.k + c), q = load(t.q + c);
         UNROLL for (int i = 0; i < kRows; ++i) {
-          if (i % 2 == 0) prefetch_line(ahead + (r + i) * s.from_row + c * kSize<Format>, s.streams_through_l2);
+          if (i % 2 == 0) prefetch_line(ahead + (r + i) * s.from_row + c * kSize<Format>, ThroughL2);
           const Vec old = held(Format::load(rows + i * s.from_row + c * kSize<Format>));
           keyed[i] += k * old, queried[i] += q * old;
         }
@@ -84,7 +83,7 @@ static void step_value_rows(const Step s, const Token t) {
       for (Index c = 0; c < s.columns; c += kLanes) {
         const Vec k = load(t.k + c);
         UNROLL for (int i = 0; i < kRows; ++i) {
-          if (i % 2 == 1) prefetch_line(ahead + (r + i) * s.from_row + c * kSize<Format>, s.streams_through_l2);
+          if (i % 2 == 1) prefetch_line(ahead + (r + i) * s.from_row + c * kSize<Format>, ThroughL2);
           const Vec old = Format::load(rows + i * s.from_row + c * kSize<Format>);
           Format::store(to + i * s.to_row + c * kSize<Format>, old * t.decay + written[i] * k);
         }

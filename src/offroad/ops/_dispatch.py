@@ -9,14 +9,14 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch import Tensor, get_num_threads, is_grad_enabled, is_inference_mode_enabled
 from torch._C import _increment_version, _is_alias_of  # type: ignore[attr-defined]
 from torch._subclasses.fake_tensor import is_fake
 
-from offroad.base import options, report
+from offroad.base import options, process, report
 from offroad.ops import _extension, _library
 from offroad.ops._extents import Extent, extent, overlap
-from offroad.ops._modes import is_watched, needing_gradients, plain_torch
+from offroad.ops._modes import in_transform, is_watched, needing_gradients, plain_torch
 
 CallT = TypeVar("CallT", bound=tuple[Any, ...])
 
@@ -53,10 +53,14 @@ class Op(Generic[CallT]):
     part_of: str = ""
     _traceable: _library.Traceable = field(init=False)
     _writable_bits: int = field(init=False)
+    _run_if_apart: Callable[..., Any] | None = field(init=False)
+    _key: tuple[str, str, str] = field(init=False)  # of its native calls, in the report
 
     def __post_init__(self) -> None:
         self._writable_bits = sum(1 << self.call_type._fields.index(name) for name in self.writable)  # type: ignore[attr-defined]
         self.part_of = self.part_of or self.name
+        self._run_if_apart = getattr(_extension.module, f"{self.name}_if_apart", None)
+        self._key = (self.part_of, "native", "cpu")
         self._traceable = _library.Traceable(self)
         BY_NAME[self.name] = self
 
@@ -64,6 +68,22 @@ class Op(Generic[CallT]):
         # Tracers cannot see through raw pointers, so they are shown a torch.library op.
         if is_watched():
             return self._traceable(call, bool(self.written(call)))
+        # A decode step's usual call takes a short way, since the checks would cost as much as the kernel.
+        if (
+            self._run_if_apart
+            and (written := self.written(call))
+            and options.backend is None
+            and getattr(call[0], "is_cpu", None) is True
+            and not in_transform()
+        ):
+            results = self._run_if_apart(
+                call, written, 1 if process.forked else get_num_threads(), is_grad_enabled()
+            )
+            if type(results) is tuple:
+                if not is_inference_mode_enabled():
+                    _increment_version(written)
+                report.calls[self._key] = report.calls.get(self._key, 0) + 1
+                return results
         return self.dispatch(call)
 
     def as_result(self, call: CallT, out: Tensor) -> Tensor:
@@ -85,7 +105,7 @@ class Op(Generic[CallT]):
         skips_native = self.native is None or (options.backend is not None and self._is_passed_over())
         outcome = "" if skips_native else self.run_native(call)
         if not isinstance(outcome, str):
-            key = (self.part_of, "native", "cpu")
+            key = self._key
         elif self.written(call) and (inputs := needing_gradients(call)):
             with torch.no_grad():
                 results = self.dispatch(call)
