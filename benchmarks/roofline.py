@@ -28,11 +28,11 @@ def _probes():
     return probes
 
 
-def _best_rate(work):
+def _best_rate(work, tries=15):
     """Units a second, with `work(thread)` running on as many threads as torch uses."""
     threads, rates = torch.get_num_threads(), []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(15):
+        for _ in range(tries):
             start = time.perf_counter()
             rates.append(sum(pool.map(work, range(threads))) / (time.perf_counter() - start))
     return max(rates)
@@ -56,13 +56,22 @@ def _on_huge_pages(size):
     return torch.frombuffer(memory, dtype=torch.uint8).zero_()
 
 
-@cache
-def bandwidth(size, total=2 << 30):
-    """Bytes a second over a working set of this size, so from whichever cache level holds it. Each try reads `total`."""
+def reader(size):
+    """Gives the bytes a second over a working set of this size, at the best of some tries that each read `total`."""
     probes, share = _probes(), size // torch.get_num_threads() // 4096 * 4096 + 4096
     buffers = [_on_huge_pages(share) for _ in range(torch.get_num_threads())]
-    passes = max(2, total // (share * len(buffers)))
-    return _best_rate(lambda thread: probes.read_memory(buffers[thread].data_ptr(), share, passes))
+
+    def read(total, tries):
+        passes = max(2, total // (share * len(buffers)))
+        return _best_rate(lambda thread: probes.read_memory(buffers[thread].data_ptr(), share, passes), tries)
+
+    return read
+
+
+@cache
+def bandwidth(size):
+    """From whichever cache level holds a working set of this size."""
+    return reader(size)(2 << 30, 15)
 
 
 def floor(flops, size, working_set=None):

@@ -8,6 +8,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
+from statistics import median
 
 import torch
 from safetensors.torch import save_file
@@ -65,18 +66,19 @@ def prompt_of(synthesizer):
     return synthesizer.prompter.system([], []) + synthesizer.prompter.request(TEXT)
 
 
-def step_seconds(synthesizer, batch, warm_frames):
+def steps(synthesizer, batch, count, between=lambda: None):
+    """The seconds of some replayed steps, each with what `between` then gave."""
     engine = synthesizer.engine
     requests = [
         engine.submit(Request(prompt_of(synthesizer), options_from(), seed, 99)) for seed in range(batch)
     ]
-    while not all(len(request.frames) > warm_frames for request in requests):
+    while not all(len(request.frames) > compiled._EAGER_STEPS + 1 for request in requests):
         engine.step()
-    best = min(timed(engine.step) for _ in range(6))
+    found = [(timed(engine.step), between()) for _ in range(count)]
     assert not any(request.finish for request in requests)
     for request in requests:
         engine.cancel(request)
-    return best
+    return found
 
 
 def bytes_per_frame(model):
@@ -113,19 +115,15 @@ def measure_ours(weights):
     list(synthesizer.encodings.pieces(voice))  # so that the peak includes the encoder
     found["peak"] = harness.memory("VmHWM")  # getrusage would count the parent's peak
 
-    # The machine's speed drifts, so the probe and the two batch sizes take turns.
-    rounds = [
-        (roofline.bandwidth.__wrapped__(1 << 30), *(step_seconds(synthesizer, n, warm) for n in (1, 8)))
-        for warm in (compiled._EAGER_STEPS + 1, 1)  # the first round records the frame
-    ]
-    bandwidths, singles, eights = zip(*rounds, strict=True)
-    found["sustained"] = roofline.bandwidth.__wrapped__(1 << 30, bytes_per_frame(synthesizer.engine.model))
-    rate = bytes_per_frame(synthesizer.engine.model) / min(singles)
+    # The machine's bandwidth drifts, so each frame is compared with a read as long that follows it.
+    size, read = bytes_per_frame(synthesizer.engine.model), roofline.reader(1 << 30)
+    singles = steps(synthesizer, 1, 21, lambda: read(size, 1))
     return found | {
-        "bandwidth": max(bandwidths),
-        "rate": rate,
-        1: 1 / min(singles),
-        8: 8 / min(eights),
+        "rate": size / median(seconds for seconds, _ in singles),
+        "bandwidth": median(rate for _, rate in singles),
+        "share": median(size / seconds / rate for seconds, rate in singles),
+        1: 1 / min(singles)[0],
+        8: 8 / min(seconds for seconds, _ in steps(synthesizer, 8, 12)),
         "prompt": prompt_of(synthesizer),
     }
 
@@ -156,7 +154,7 @@ def ensure_checkpoint():
 def main():
     ensure_checkpoint()
     columns = [
-        "weights", "frames/s, batch 1", "batch 8", "GB/s at batch 1", "of the best burst", "of a read as long",
+        "weights", "frames/s, batch 1", "batch 8", "GB/s at batch 1", "of a read as long",
         "real-time factor", "first audio, s",
         "load, s", "peak GB", "KL slow", "KL fast",
     ]  # fmt: skip
@@ -171,7 +169,7 @@ def main():
         cells = [
             weights or "bf16", f"{found[1]:.2f}", f"{found[8]:.1f} ({found[8] / found[1]:.1f}x)",
             f"{found['rate'] / 1e9:.0f}",
-            *(f"{found['rate'] / found[probe]:.0%} of {found[probe] / 1e9:.0f}" for probe in ("bandwidth", "sustained")),
+            f"{found['share']:.0%} of {found['bandwidth'] / 1e9:.0f}",
             f"{found['rtf']:.1f}",
             f"{found['first audio']:.1f}", f"{found['load']:.0f}", f"{found['peak'] / 1e9:.1f}", *kl,
         ]  # fmt: skip

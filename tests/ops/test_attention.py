@@ -184,3 +184,15 @@ def test_bf16_products(queries, keys, left, pairs, isa):
         _extension.module.allow_bf16_products(True)
     assert ((out - want[0]).norm(dim=3) < 4e-3 * want[0].norm(dim=3)).all()
     torch.testing.assert_close(lse, want[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dim", [16, 96])
+@pytest.mark.parametrize(
+    ("queries", "group"), [(1, 5), (1, 6), (1, 7), (2, 4), (1, 13), (2, 7), (5, 3), (1, 16)]
+)
+def test_rows_that_are_scored_eight_at_a_time(queries, group, dim, dtype, isa):
+    for keys, left in [(5, -1), (33, -1), (1100, 600)]:
+        q, (k, v) = torch.randn(2, queries, 2 * group, dim), torch.randn(2, 2, keys, 2, dim)
+        call = Call(q.to(dtype), k.to(dtype), v.to(dtype), left=left, right=0, return_lse=True)
+        assert_right("attention", call._replace(alibi_slopes=torch.rand(2 * group)))

@@ -116,3 +116,10 @@ def test_silu_of_any_value(backend):
     x = torch.cat([x, -x])[None]
     got = conv1d(x, torch.tensor([0.0, 0, 0, 1]).repeat(128, 1), silu=True)[0]
     assert_close(got, torch.nn.functional.silu(x.double()).float(), atol=1e-30, rtol=2e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("tokens", range(2, 17))
+def test_a_last_chunk_of_any_length(tokens, isa):
+    state = torch.randn(2, 3, 48, 48)
+    call = delta_call.Call(*inputs(tokens, 3, 48, rows=2), state=state, l2norm=True, return_state=True)
+    assert_right("delta_rule", call)

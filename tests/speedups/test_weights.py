@@ -323,3 +323,24 @@ def test_a_weight_follows_the_tensor_that_it_was_set_to():
         assert not torch.equal(layer(x), x @ source.T)
         source.neg_()
         torch.testing.assert_close(layer(x), x @ source.T, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_vocabulary_keeps_six_bits_in_int4(tied):
+    install("int4")
+    model = decoding_models.build("llama", **WIDE | {"vocab_size": 1100, "tie_word_embeddings": tied})
+    tokens = torch.randint(1100, (1, 5))
+    options = {
+        "max_new_tokens": 10,
+        "min_new_tokens": 10,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    got = model.generate(tokens, do_sample=False, **options)
+    assert "replayed" in said("steps.LlamaForCausalLM")
+    assert model.get_input_embeddings().weight.store.values.nbytes == 1100 * (256 * 6.5 / 8 + 4)
+    values = {name: floats(weight) for name, weight in model.state_dict().items()}
+    offroad.uninstall()
+    plain = decoding_models.build("llama", **WIDE | {"vocab_size": 1100, "tie_word_embeddings": tied})
+    plain.load_state_dict(values)
+    assert error(torch.stack(got.logits, 1), plain(got.sequences).logits[:, 4:-1]) < 1e-4

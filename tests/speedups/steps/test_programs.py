@@ -58,6 +58,7 @@ OF_FLOATS = [
         a.clone().fill_(2),
     ),
     lambda a, b: (torch.cat([a, b.expand_as(a), a[..., :0]], -1), torch.cat([a, a]), a.mT.contiguous()),
+    lambda a, b: (torch.stack([a, -a], -1), torch.stack([a, a.float(), b.expand_as(a)], 1), torch.stack([b])),
 ]
 OF_INTEGERS = [
     lambda a, b: (

@@ -82,7 +82,7 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
 
 
 def rounded(weight: Tensor, bits: int, grouped: bool = True) -> Quantized:
-    """Groups give 8 bits a quarter of the squared error, for half a bit more. 6 bits become 8 unless rows are whole blocks."""
+    """Groups give 8 bits a quarter of the squared error, for half a bit more. Ragged rows take 8 bits in place of 6."""
     outputs, depth = weight.shape
     bits = 8 if bits == 6 and (depth % BLOCK or not grouped) else bits
     groups = count_groups(depth) if bits == 4 else -(-depth // BLOCK)

@@ -208,6 +208,14 @@ def _cat(out: View, tensors: list[View], dim: int = 0) -> Loops:
     return chained(*parts)
 
 
+def _stack(out: View, tensors: list[View], dim: int = 0) -> Loops:
+    axis = dim % len(out.shape)
+    strides = (*out.strides[:axis], *out.strides[axis + 1 :])
+    return chained(
+        *(copy(out.laid_out(x.shape, strides, i * out.strides[axis]), x) for i, x in enumerate(tensors))
+    )
+
+
 # By operator, in place or not. A rule takes the result, and then the operator's arguments.
 RULES: dict[str, Callable[..., Loops]] = {
     **dict.fromkeys(("clone", "_to_copy"), copy),
@@ -235,6 +243,7 @@ RULES: dict[str, Callable[..., Loops]] = {
     "sum": functools.partial(_reduce, False),
     "mean": functools.partial(_reduce, True),
     "cat": _cat,
+    "stack": _stack,
     **{kind: functools.partial(_one_by_one, kind) for kind in ("cos", "sin")},
     "softplus": _softplus,
     **{kind: functools.partial(_by_a_count, kind) for kind in ("floor_divide", "remainder")},

@@ -35,10 +35,14 @@ def _views(instruction: lowering.Instruction) -> Iterator[View]:
     return iter(instruction.operands) if isinstance(instruction, Loop) else found(instruction, View)
 
 
+def _is_native(call: Call) -> bool:
+    return hasattr(_extension.module, call.kernel)
+
+
 def _needs_threads(call: Call) -> bool:
     """Unless it is a kernel of ours, or an operator that one thread computes as fast and with the same bits."""
     if call.kernel:
-        return not hasattr(_extension.module, call.kernel)
+        return not _is_native(call)
     if call.op is None or call.op.namespace != "aten":
         return True
     name = call.op._opname.removesuffix("_")
@@ -96,7 +100,7 @@ class Program:
         calls = [each for each in instructions if not isinstance(each, Loop)]
         self._counts: Counter[tuple[str, str, str]] = Counter()
         for call in calls:
-            if call.kernel and hasattr(_extension.module, call.kernel):
+            if _is_native(call):
                 key = _REPORTED_AS.get(call.kernel, call.kernel), "native", "cpu"
                 self._counts[key] += len(call.fields) if call.kernel == "linears" else 1
         self.operators, self.left_to_torch = len(nodes), sum(not call.kernel for call in calls)
@@ -158,7 +162,8 @@ class Program:
             )
 
     def run(self) -> None:
-        with below_the_program():
+        # As `below_the_program`, with no Python in which Ctrl-C could leave one of them on.
+        with torch._C._InferenceMode(True), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
             self._native.run(self._buffers, self._written, 1 if process.forked else torch.get_num_threads())
         for key, count in self._counts.items():
             report.calls[key] = report.calls.get(key, 0) + count
