@@ -35,7 +35,7 @@ bool step_in_place(const Problem& p, const Buffers& b, const Unit& unit, const U
   const bool key_rows = p.source.value == size && p.target.value == size;
   const bool value_rows = p.source.key == size && p.target.key == size && p.dim_k % kLanes == 0;
   if (s.length != 1 || s.source < 0 || s.target < 0 || p.source.dtype != p.target.dtype || p.g_key.data ||
-      p.g_value.data || width % kLanes != 0 || !(key_rows || value_rows))
+      p.g_value.data || p.dim_v % kLanes != 0 || !(key_rows || value_rows))
     return false;
 
   const char* from = state_of(p.source, s.source, unit).data;

@@ -188,3 +188,16 @@ def test_six_bits(dtype, backend):
 def test_six_bits_become_eight_for_ragged_rows():
     whole = torch.randn(5, 48)
     assert torch.equal(rounding.rounded(whole, 6)._values(), rounding.rounded(whole, 8)._values())
+
+
+def test_six_bits_become_eight_for_a_column_that_all_rows_share():
+    whole = torch.randn(3000, 64) + 3
+    assert rounding.rounded(whole, 6).nbytes < whole.numel()
+    whole[:, 9] = 3 + torch.randn(3000) / 50
+    assert torch.equal(rounding.rounded(whole, 6)._values(), rounding.rounded(whole, 8)._values())
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(6, torch.float32), (6, torch.bfloat16), (8, torch.float32)])
+def test_rounded_values_round_to_themselves(bits, dtype):
+    once = rounding.rounded((torch.randn(500, 768) * torch.rand(768)).to(dtype), bits)._values(dtype=dtype)
+    assert_close(rounding.rounded(once, bits)._values(dtype=dtype), once)

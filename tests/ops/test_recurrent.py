@@ -123,3 +123,16 @@ def test_a_last_chunk_of_any_length(tokens, isa):
     state = torch.randn(2, 3, 48, 48)
     call = delta_call.Call(*inputs(tokens, 3, 48, rows=2), state=state, l2norm=True, return_state=True)
     assert_right("delta_rule", call)
+
+
+def test_a_lone_token_has_the_same_bits_on_any_number_of_threads(isa):
+    (q, k), v, state = torch.randn(2, 1, 65, 1, 128), torch.randn(1, 65, 1, 72), torch.randn(2, 1, 72, 128)
+    options = {"l2norm": True, "cu_seqlens": ints(0, 1, 65), "state_v_first": True, "update": True}
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            results.append(delta_rule(q, k, v, state=state.clone(), **options)[0])
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)

@@ -20,7 +20,7 @@ def test_reading_and_writing_by_indices(dtype, strided, isa):
         written = x.clone()
         written[i] = x[:3]
         written[:, j[:, 0]] = x[0, 0]
-        written[i, j] = x[0, :3]
+        written[i[:2], j[:, 0]] = x[0, :2]
         return (
             *(x[i], x[:, i], x[..., j], x[i, j], x[:, j, i], x[i[:1], i, i], x[i.int()], x[i[:0]]),
             *(F.embedding(j, x[0]), x.index_select(-1, j[:, 0]), x.gather(1, each), x.gather(-1, each)),
@@ -42,9 +42,9 @@ def test_many_rows_are_read_on_several_threads():
 def test_forms_without_a_rule():
     def step(x, i):
         added = x.index_put((i,), x[0], accumulate=True)
-        return x[i, :, i], added, x.double()[i], x.histc(4), x.cumsum(0)
+        return x[i, :, i], added, x.double()[i], x.histc(4), x.cumsum(0), x.index_put((i[None],), x[0])
 
-    check(step, lambda: (torch.randn(4, 3, 4), torch.randint(4, (2,))), left=6)
+    check(step, lambda: (torch.randn(4, 3, 4), torch.randint(4, (2,))), left=7)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from offroad.ops._checks import FLOATS
 from offroad.ops.linear.call import BLOCK, GROUP, GROUPS, count_groups, is_int4, is_int6, multiplier_shifts
 
 _ITEMS_AT_ONCE = 1 << 18  # so that the fp32 copies stay in cache
+_SAMPLED_ROWS = 1024
+_MOST_MEAN_OVER_SPREAD = 12  # there, the error of 6 bits is a tenth of the spread
 _LARGEST_MULTIPLIER = 127  # more would overflow the native kernel's sums
 
 
@@ -82,9 +84,9 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
 
 
 def rounded(weight: Tensor, bits: int, grouped: bool = True) -> Quantized:
-    """Groups give 8 bits a quarter of the squared error, for half a bit more. Ragged rows take 8 bits in place of 6."""
+    """Groups give 8 bits a quarter of the squared error, for half a bit more. A weight that 6 do not suit takes 8."""
     outputs, depth = weight.shape
-    bits = 8 if bits == 6 and (depth % BLOCK or not grouped) else bits
+    bits = 8 if bits == 6 and (depth % BLOCK or not grouped or _has_a_steady_column(weight)) else bits
     groups = count_groups(depth) if bits == 4 else -(-depth // BLOCK)
     size = groups * GROUP // 2 if bits == 4 else depth * bits // 8
     codes = _pages.empty((outputs, size), torch.int8, weight.device)
@@ -104,6 +106,12 @@ def rounded(weight: Tensor, bits: int, grouped: bool = True) -> Quantized:
     return Quantized(codes, scales, multipliers, (outputs, depth))
 
 
+def _has_a_steady_column(weight: Tensor) -> bool:
+    """A head's softmax ignores what all rows share, so a model may feed such a column hundreds, as GPT-2 does."""
+    some = weight.detach()[:: max(len(weight) // _SAMPLED_ROWS, 1)].float()
+    return bool((some.mean(0).abs() > _MOST_MEAN_OVER_SPREAD * some.std(0, correction=0)).any())
+
+
 def _divided(values: Tensor, steps: Tensor) -> Tensor:
     return values / torch.where(steps == 0, 1, steps)
 
@@ -119,8 +127,11 @@ def _in_groups_of_8(values: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     scales = values.abs().amax(1, keepdim=True) / (15 * largest)
     # Members come first, so that torch's loops run along whole rows.
     members = _in_blocks(_divided(values, scales)).permute(2, 0, 1, 3).contiguous()
-    least = (members.abs().amax(0) / largest - 1e-4).ceil_().clamp_(1, 15)
+    peaks, reach = members.abs().amax(0), largest + 0.49
+    least = (peaks / reach).ceil_().clamp_(1, 15)
     larger = (least + 1).clamp_(max=15)
+    # Only if it would be tried again for the rounded values, so that saving and loading them changes nothing.
+    larger = torch.where((peaks / larger).round_() * larger > (reach + 0.4) * (least - 1), larger, least)
 
     def error(multipliers: Tensor) -> Tensor:
         exact = members / multipliers

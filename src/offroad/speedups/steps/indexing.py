@@ -74,7 +74,10 @@ def _writing(out: View, x: View, written: Loops) -> Loops:
 
 
 def _index_put(out: View, x: View, indices: Indices, values: View, accumulate: bool = False) -> Loops:
-    return None if accumulate else _writing(out, x, _indexed(False, out, indices, values))
+    # With more axes, which of two equal indices wins would depend on their layout.
+    if accumulate or any(index is not None and len(index.shape) > 1 for index in indices):
+        return None
+    return _writing(out, x, _indexed(False, out, indices, values))
 
 
 def _scatter(out: View, x: View, dim: int, index: View, source: Any, reduce: Any = None) -> Loops:

@@ -15,7 +15,19 @@ _BLANK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty",
 _RULES = loops.RULES | indexing.RULES
 # Their last bits, or their choice between equal items, may differ from torch's.
 INEXACT_LOOPS = {
-    *("sum", "sum_rows", "softmax", "sqrt", "exp", "cos", "sin", "argsort", "topk", "unsorted_topk"),
+    *(
+        "sum",
+        "sum_rows",
+        "cumsum",
+        "softmax",
+        "sqrt",
+        "exp",
+        "cos",
+        "sin",
+        "argsort",
+        "topk",
+        "unsorted_topk",
+    ),
     *("tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus"),
 }
 _MOST_ROWS_TOGETHER = 11
