@@ -9,14 +9,15 @@ namespace offroad::steps {
 namespace {
 
 template <class T>
-void rank_as(const Loop& loop, Strided to, Strided from) {
+void rank_as(const Loop& loop, char* places, const char* keys) {
+  const Index place_step = loop.operands[0].stride[kAxes - 1], key_step = loop.operands[1].stride[kAxes - 1];
   struct Item {
     T key;
     Index place;
   };
   std::vector<Item> items(loop.shape[kAxes - 1]);
   for (Index i = 0; i < Index(items.size()); ++i) {
-    std::memcpy(&items[i].key, from.data + i * from.stride[kAxes - 1], sizeof(T));
+    std::memcpy(&items[i].key, keys + i * key_step, sizeof(T));
     items[i].place = i;
   }
   const auto is_less = [](T a, T b) { return a < b || (a == a && b != b); };  // NaN is the largest
@@ -33,15 +34,13 @@ void rank_as(const Loop& loop, Strided to, Strided from) {
     std::nth_element(first, end - 1, items.end(), precedes);
     if (loop.kind == Kind::topk) std::sort(first, end - 1, precedes);
   }
-  for (Index i = 0; i < loop.depth; ++i) std::memcpy(to.data + i * to.stride[kAxes - 1], &items[i].place, sizeof(Index));
+  for (Index i = 0; i < loop.depth; ++i) std::memcpy(places + i * place_step, &items[i].place, sizeof(Index));
 }
 
 }  // namespace
 
 void rank(const Loop& loop, char* places, char* keys) {
-  Strided to = loop.operands[0], from = loop.operands[1];
-  to.data = places, from.data = keys;
-  (loop.in_floats ? rank_as<float> : rank_as<Index>)(loop, to, from);
+  (loop.in_floats ? rank_as<float> : rank_as<Index>)(loop, places, keys);
 }
 
 }  // namespace offroad::steps

@@ -44,17 +44,16 @@ static void sum_rows(const Loop& loop, const Row* rows, Range columns) {
 }
 
 static void softmax(const Row* rows, Index size) {
-  constexpr float kLowest = -__builtin_inff();
-  Vec largest = splat(kLowest), total{};
-  in_chunks(rows[1], size, kLowest, [&](Index, Index count, const float* items) {
+  Vec largest = splat(-kInfinity), total{};
+  in_chunks(rows[1], size, -kInfinity, [&](Index, Index count, const float* items) {
     for (Index i = 0; i < count; i += kLanes) largest = max(load(items + i), largest);
   });
   largest = fold_max(largest);
-  in_chunks(rows[1], size, kLowest, [&](Index, Index count, const float* items) {
+  in_chunks(rows[1], size, -kInfinity, [&](Index, Index count, const float* items) {
     for (Index i = 0; i < count; i += kLanes) total += exp(load(items + i) - largest);
   });
   total = fold_sum(total);
-  in_chunks(rows[1], size, kLowest, [&](Index first, Index count, const float* items) {
+  in_chunks(rows[1], size, -kInfinity, [&](Index first, Index count, const float* items) {
     alignas(64) float shares[kChunk];
     for (Index i = 0; i < count; i += kLanes) store(shares + i, exp(load(items + i) - largest) / total);
     store_items(rows[0], first, count, shares);

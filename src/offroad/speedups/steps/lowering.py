@@ -15,20 +15,9 @@ _BLANK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty",
 _RULES = loops.RULES | indexing.RULES
 # Their last bits, or their choice between equal items, may differ from torch's.
 INEXACT_LOOPS = {
-    *(
-        "sum",
-        "sum_rows",
-        "cumsum",
-        "softmax",
-        "sqrt",
-        "exp",
-        "cos",
-        "sin",
-        "argsort",
-        "topk",
-        "unsorted_topk",
-    ),
-    *("tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus"),
+    *("sum", "sum_rows", "cumsum", "softmax"),
+    *("sqrt", "exp", "cos", "sin", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus"),
+    *("argsort", "topk", "unsorted_topk"),
 }
 _MOST_ROWS_TOGETHER = 11
 _FARTHEST_LAYER = 24  # instructions back: a norm may lie between two layers that share their input
@@ -92,11 +81,6 @@ def _is_small_layer(call: Instruction) -> bool:
     return len(x.shape) == 2 and x.shape[0] <= _MOST_ROWS_TOGETHER and is_settled and gate is offsets is None
 
 
-def _rows(x: View) -> View:
-    """The step between rows means nothing if there is only one."""
-    return x.laid_out(x.shape, (0, x.strides[1])) if x.shape[0] == 1 else x
-
-
 def _join_earlier(found: list[Instruction], first: int, call: Instruction) -> bool:
     """Runs linear layers that share their input in one call."""
     if not _is_small_layer(call):
@@ -110,7 +94,8 @@ def _join_earlier(found: list[Instruction], first: int, call: Instruction) -> bo
             return False
         if isinstance(earlier, Call) and (earlier.kernel == "linears" or _is_small_layer(earlier)):
             calls = earlier.fields if earlier.kernel == "linears" else (earlier.fields,)
-            if _rows(calls[0][0]) == _rows(call.fields[0]):
+            theirs, ours = calls[0][0], call.fields[0]
+            if theirs.shape == ours.shape and theirs.squeezed() == ours.squeezed():
                 calls = (*calls, call.fields)
                 found[position] = Call(
                     "linears", calls, kernels.run_together, calls, {}, earlier.results + call.results

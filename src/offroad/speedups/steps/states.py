@@ -12,16 +12,6 @@ from offroad.speedups.steps.trace import Node, View, found
 _Call: Any = delta_rule_call.Call  # it holds views in place of tensors
 
 
-def _items(x: View) -> tuple[Any, ...]:
-    """Equal for two views of the same items."""
-    return (
-        x.memory,
-        x.dtype,
-        x.offset,
-        [axis for axis in zip(x.shape, x.strides, strict=True) if axis[0] != 1],
-    )
-
-
 def _updating(node: Node, copy: Node, uses: Counter[Any]) -> Node | None:
     call, (out, new) = _Call(*node.args), node.results
     if not (call.return_state and call.state and new and out and call.slots is call.cu_seqlens is None):
@@ -29,7 +19,9 @@ def _updating(node: Node, copy: Node, uses: Counter[Any]) -> Node | None:
     if new.memory.storage is not None or uses[new.memory] != 2 or 0 in out.shape:
         return None
     target, source = copy.args[:2]
-    if (_items(target), _items(source), target.shape) != (_items(call.state), _items(new), source.shape):
+    if target.shape != source.shape:
+        return None
+    if (target.squeezed(), source.squeezed()) != (call.state.squeezed(), new.squeezed()):
         return None
     fields = tuple(call._replace(update=True, return_state=False))
     return Node(torch.ops.offroad.delta_rule_update.default, fields, {}, (out, None))

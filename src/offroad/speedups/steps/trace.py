@@ -59,6 +59,11 @@ class View:
         shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
         return self.laid_out(shape, strides)
 
+    def squeezed(self) -> "View":
+        """Equal for two views of the same items: the stride of an axis of one means nothing."""
+        axes = [axis for axis, size in enumerate(self.shape) if size != 1]
+        return self.laid_out([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
     def resized(self, axis: int, size: int) -> "View":
         return replace(self, shape=(*self.shape[:axis], size, *self.shape[axis + 1 :]))
 
