@@ -45,6 +45,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/attention/bind.cpp csrc/attention/plan.cpp csrc/conv1d/bind.cpp
   csrc/delta_rule/bind.cpp csrc/delta_rule/prepare.cpp csrc/linear/bind.cpp csrc/norm/bind.cpp
   csrc/snake_conv/bind.cpp csrc/ssm/bind.cpp csrc/attention/masked.cpp
+  csrc/sampling/draw.cpp csrc/sampling/filters.cpp
   csrc/steps/program.cpp csrc/steps/ranking.cpp csrc/steps/snapshot.cpp)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(_native PRIVATE -Wall -Wextra)

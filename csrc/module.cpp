@@ -24,6 +24,12 @@ nb::object call(Fields fields, int threads);
 nb::object together(Fields fields, int threads);
 }  // namespace linear
 namespace norm { nb::object call(Fields fields, int threads); }
+namespace sampling {
+nb::object ascending(Fields fields, int threads);
+nb::object draw(Fields fields, int threads);
+nb::object top_k(Fields fields, int threads);
+nb::object top_p(Fields fields, int threads);
+}  // namespace sampling
 namespace snake_conv { nb::object call(Fields fields, int threads); }
 namespace ssm { nb::object call(Fields fields, int threads); }
 
@@ -58,16 +64,20 @@ nb::object run_if_apart(nb::tuple call, nb::tuple written, int threads, bool gra
 }
 
 const std::pair<const char*, Native> natives[] = {
+    {"ascending", run<sampling::ascending>},
     {"attention", run<attention::call>},
     {"conv1d", run<conv1d::call>},
     {"delta_rule", run<delta_rule::call>},
     {"delta_rule_prepare", run<delta_rule::prepare>},
+    {"draw", run<sampling::draw>},
     {"linear", run<linear::call>},
     {"linears", run<linear::together>},
     {"masked_attention", run<attention::masked>},
     {"norm", run<norm::call>},
     {"snake_conv", run<snake_conv::call>},
     {"ssm", run<ssm::call>},
+    {"top_k", run<sampling::top_k>},
+    {"top_p", run<sampling::top_p>},
 };
 
 }  // namespace

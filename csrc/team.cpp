@@ -28,15 +28,19 @@ thread_local Member* self = nullptr;
 
 void dismissal(void*, int, int) {}
 
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 template <class Condition>
 void wait_until(Condition is_met) {
   for (int spins = 0; !is_met(); spins += spins < kSpins) {
     if (spins == kSpins) std::this_thread::yield();
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
+    relax();
   }
 }
 
@@ -45,6 +49,7 @@ void fetch_until_called(Member& member) {
     const Extent read = member.reads[i];
     for (Index byte = 0; byte < lesser(read.count, kMostFetched); byte += 64) {
       if (member.job.load(std::memory_order_relaxed)) return;
+      if (byte % 512 == 0) relax();  // Zen drops the prefetches that come faster than memory serves them
       __builtin_prefetch(read.first + byte, 0, 2);
     }
   }

@@ -138,6 +138,7 @@ ACTING_ON: dict[str, tuple[str, ...]] = {
         "transformers.generation.utils",
         "transformers.modeling_utils",
     ),
+    "offroad.patches.transformers.warpers": ("transformers.generation.logits_process",),
     "offroad.patches.hub_kernels": ("kernels",),
     "offroad.patches.transformers.offloading": ("transformers.cache_utils",),
     "offroad.patches.transformers.pipelines": ("transformers.pipelines.base",),

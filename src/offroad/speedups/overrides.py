@@ -33,6 +33,8 @@ _FOR_SLOW_HALVES = {
 }
 # For the other dtypes, in the module `routed`: the fewest items in the second argument that repay a trip through Python.
 _ROUTED = {_ATTENTION: 1 << 16, "_grouped_mm": 1}
+# A program draws once for each token, so these need no gate.
+_UNGATED = {"multinomial": {torch.float32: "sampling"}}
 
 # csrc/gate.cpp knows the layouts of torch up to this one. Without it, every dtype passes through Python.
 _NEWEST_GATED = (2, 14)
@@ -97,7 +99,7 @@ def _modules(slow_halves: frozenset[torch.dtype]) -> dict[str, dict[torch.dtype,
     for module, operators in _FOR_SLOW_HALVES.items():
         for operator in operators if slow_halves else ():
             found.setdefault(operator, {}).update(dict.fromkeys(slow_halves, module))
-    return found
+    return found | _UNGATED
 
 
 def _override(dtypes: frozenset[torch.dtype]) -> Callable[[], None]:
@@ -114,7 +116,8 @@ def _override(dtypes: frozenset[torch.dtype]) -> Callable[[], None]:
         if not torch._C._dispatch_has_kernel(f"aten::{operator}"):
             continue  # an older torch
         arguments = len(torch._C._get_schema(name, overload).arguments)
-        switch = _gate() and _gate().Switch(name, overload, arguments, DispatchKey.CPU.value)
+        gate = operator not in _UNGATED and _gate()
+        switch = gate and gate.Switch(name, overload, arguments, DispatchKey.CPU.value)
         with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
             library.impl(operator, DispatchKey.CPU, _kernel(operator, modules), True)
         if switch:
@@ -134,7 +137,7 @@ def apply(name: str, late: bool) -> None:
     ledger.undo_within(TARGET)
     if not options.fast_linear:
         return
-    reason = "on the CPU, experts and unmasked attention take offroad's ops where those are faster"
+    reason = "on the CPU, experts, unmasked attention and multinomial take offroad's ops where those are faster"
     if dtypes := cpu.slow_halves():
         names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
         reason += f", and products, convolutions and attention in {names} run in float32"
