@@ -37,6 +37,11 @@ def applying(rows: Callable[[str], Iterable[Patch]]) -> Callable[[str, bool], No
     return apply_rows
 
 
+def original_of(function: Any) -> Any:
+    """What a wrapper of ours has replaced. Any other function is its own original."""
+    return function.__wrapped__ if any(function is each for each in _replacements) else function
+
+
 def signature_of(function: Any) -> inspect.Signature:
     # A torch custom op keeps the function that it was made from.
     return inspect.signature(getattr(function, "_init_fn", function))

@@ -23,6 +23,10 @@ events: dict[str, tuple[str, str]] = {}
 remarks: dict[str, tuple[str, str]] = {}
 
 
+def count(key: tuple[str, str, str], times: int = 1) -> None:
+    calls[key] = calls.get(key, 0) + times
+
+
 def event(target: str, status: str, reason: str, heading: str = "") -> None:
     """With a heading, the reason is also a remark."""
     events[target] = status, reason

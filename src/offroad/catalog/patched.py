@@ -123,6 +123,7 @@ REPLACING_NAMES = {
 }
 
 ACTING_ON: dict[str, tuple[str, ...]] = {
+    "offroad.speedups.pages": ("torch",),  # first, before any tensor is made
     **FOLLOWING_THE_DEVICE,
     "offroad.speedups.products.layers": ("torch",),
     **FOLLOWING_THE_SPEEDUPS,

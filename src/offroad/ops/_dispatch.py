@@ -82,7 +82,7 @@ class Op(Generic[CallT]):
             if type(results) is tuple:
                 if not is_inference_mode_enabled():
                     _increment_version(written)
-                report.calls[self._key] = report.calls.get(self._key, 0) + 1
+                report.count(self._key)
                 return results
         return self.dispatch(call)
 
@@ -117,7 +117,7 @@ class Op(Generic[CallT]):
                 ("triton", self.run_triton) if self._suits_triton(call) else ("portable", self.run_portable)
             )
             outcome, key = run(call), (self.part_of, backend, call[0].device.type)
-        report.calls[key] = report.calls.get(key, 0) + 1
+        report.count(key)
         return outcome
 
     def run_native(self, call: CallT) -> Any:

@@ -22,8 +22,7 @@ def _run(op: str, kernel: Any, call: Any) -> tuple[Tensor, ...] | None:
     results = kernel.run(call) if options.backend != "portable" else None
     if type(results) is not tuple:
         return None
-    key = (op, "native", "cpu")
-    report.calls[key] = report.calls.get(key, 0) + 1
+    report.count((op, "native", "cpu"))
     return results
 
 

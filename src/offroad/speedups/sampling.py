@@ -20,11 +20,6 @@ def is_vocabulary(rows: Tensor) -> bool:
     return rows.dim() == 2 and rows.shape[1] >= LEAST_WIDTH and options.backend != "portable"
 
 
-def count(name: str) -> None:
-    key = (name, "native", "cpu")
-    report.calls[key] = report.calls.get(key, 0) + 1
-
-
 def _run(kernel: _extension.Kernel, *fields: Any) -> Tensor | None:
     results = kernel.run(fields)
     return results[0] if type(results) is tuple else None
@@ -71,5 +66,5 @@ def multinomial(
         return None
     if (drawn := _draw(rows, generator)) is None:
         return None
-    count("multinomial")
+    report.count(("multinomial", "native", "cpu"))
     return drawn if rows is probabilities else drawn[0].clone()

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from offroad.base import options
+from offroad.base import options, report
 from offroad.base.patching import Patch, applying
 
 _MODULE = "transformers.generation.logits_process"
@@ -47,7 +47,7 @@ def _row(name: str, shortcut: Function, settings: tuple[Any, ...]) -> Patch:
 
                 is_fit = sampling.is_vocabulary(scores) and agrees(sampling)
                 if is_fit and (kept := shortcut(sampling, self, scores)) is not None:
-                    sampling.count(shortcut.__name__.lstrip("_"))
+                    report.count((shortcut.__name__.lstrip("_"), "native", "cpu"))
                     return kept
             return original(self, input_ids, scores)
 

@@ -51,8 +51,7 @@ def by_the_op(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     results = _op.native.run(Call(rows, weight, None, None, bias))  # type: ignore[union-attr]
     if type(results) is not tuple:
         return None
-    key = ("linear", "native", "cpu")
-    report.calls[key] = report.calls.get(key, 0) + 1
+    report.count(("linear", "native", "cpu"))
     # Not a view: autograd refuses some in-place edits of those.
     return results[0].resize_(*x.shape[:-1], outputs)
 

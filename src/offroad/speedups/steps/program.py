@@ -166,7 +166,7 @@ class Program:
         with torch._C._InferenceMode(True), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
             self._native.run(self._buffers, self._written, 1 if process.forked else torch.get_num_threads())
         for key, count in self._counts.items():
-            report.calls[key] = report.calls.get(key, 0) + count
+            report.count(key, count)
 
 
 _ARENA = Memory(0)

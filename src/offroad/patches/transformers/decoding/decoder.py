@@ -3,15 +3,16 @@
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import GenerationMixin
 
-from offroad.base import report
+from offroad.base import patching, report
 from offroad.ops._modes import is_watched
-from offroad.patches.transformers.decoding import fitness, mirror, recording
+from offroad.patches.transformers.decoding import fitness, lookahead, mirror, recording
 from offroad.patches.transformers.decoding.recording import Inputs, Recording
 from offroad.speedups import steps
 from offroad.speedups.steps import purity
@@ -21,6 +22,7 @@ from offroad.speedups.weights.tensor import Weight
 
 _LIBRARIES = frozenset({"transformers", "peft", "einops", "kernels", "huggingface_hub", "numpy", "packaging"})
 _ATTRIBUTE = "_offroad_steps"
+_TOKEN = "_offroad_token"  # stands for all the inputs of a step that `prepare` has found regular
 _LEAST_TOKENS, _LEAST_ROOM, _MOST_KEPT, _MOST_MISMATCHES = 8, 128, 4, 3
 # In decode steps: a model that keeps needing new recordings runs out of credit, and earns it back slowly.
 _RECORDING_COST, _MOST_CREDIT, _EAGER_CREDIT = 16, 96, 0.1
@@ -82,7 +84,7 @@ def _may_read_cache(model: Any, cache: Any) -> bool:
     methods = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
     is_plain = all(
         getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
-        and fitness.is_transformers(getattr(model, name))
+        and fitness.is_transformers(patching.original_of(getattr(GenerationMixin, name)))
         for name in methods
     )
     return not is_plain or model.is_remote_code() or getattr(cache, "_is_user_defined", False)
@@ -113,6 +115,7 @@ class Decoder:
         self._active: Recording | None = None
         self._form: Any = None
         self._cache: Any = None
+        self._lookahead: lookahead.Lookahead | None = None
 
     def stop(self) -> None:
         try:
@@ -120,15 +123,46 @@ class Decoder:
         finally:
             self._library.lock.release()
 
+    def prepare(self, original: Callable[..., Any], sequences: Any, arguments: dict[str, Any]) -> Any:
+        """In place of `prepare_inputs_for_generation`."""
+        active, ahead = self._active, self._lookahead
+        if active is None or active.mirror.is_read or arguments.get("cache") is not self._cache:
+            return original(self.model, sequences, **arguments)
+        if ahead is not None:
+            is_same = ahead.has_given(arguments) and recording.precision() == self._form[-1]
+            if is_same and not _is_observed() and self._can_go_on(active):
+                return {_TOKEN: sequences[:, -1:]}
+            arguments |= ahead.copies(arguments)
+        prepared = original(self.model, sequences, **arguments)
+        is_regular = lookahead.is_regular(prepared, sequences, arguments)
+        self._lookahead = lookahead.Lookahead() if is_regular else None
+        return prepared
+
+    def update(self, original: Callable[..., Any], outputs: Any, arguments: Any, **options: Any) -> Any:
+        """In place of `_update_model_kwargs_for_generation`."""
+
+        def extend(count: int) -> Any:
+            return original(self.model, outputs, dict(arguments), **options, num_new_tokens=count)
+
+        if self._lookahead is not None and arguments.get("cache") is self._cache:
+            if self._lookahead.advance(arguments, extend):
+                return arguments
+            self._lookahead = None
+        return original(self.model, outputs, arguments, **options)
+
     def __call__(self, **given: Any) -> Any:
         self._tokens_left -= 1
+        if _TOKEN in given:
+            assert self._active and self._lookahead
+            return self._count(self._active.run_on(given[_TOKEN], self._lookahead.position, self._cache))
         if self._is_eager or _is_observed():
             self._detach()
             if not self._is_eager:
                 _explain(self.model, "a profiler, a debugger or a mode was watching")
             return self.model(**given)
         inputs = Inputs(self.model, given)
-        if self._active is not None and not self._can_go_on(self._active, inputs):
+        is_same = inputs.cache is self._cache and inputs.form == self._form
+        if self._active is not None and not (is_same and self._can_go_on(self._active)):
             self._detach()
         if self._active is None:
             try:
@@ -136,26 +170,23 @@ class Decoder:
                     return first
             except Unfit as fault:  # nothing has run
                 self._give_up(str(fault))
-        return self.model(**given) if self._active is None else self._replay(self._active, inputs)
+        return self.model(**given) if self._active is None else self._count(self._active.run(inputs))
 
-    def _can_go_on(self, active: Recording, inputs: Inputs) -> bool:
-        is_same = inputs.cache is self._cache and inputs.form == self._form
+    @staticmethod
+    def _can_go_on(active: Recording) -> bool:
         return (
-            is_same
-            and active.fits(active.mirror.length)
+            active.fits(active.mirror.length)
             and active.mirror.is_attached()
             and not active.watch.has_changed(is_midway=True)
         )
 
-    def _replay(self, active: Recording, inputs: Inputs) -> Any:
-        returned = active.run(inputs)
+    def _count(self, returned: Any) -> Any:
         self._library.credit = min(self._library.credit + 1, _MOST_CREDIT)
-        key = ("decode_step", "native", "cpu")
-        report.calls[key] = report.calls.get(key, 0) + 1
+        report.count(("decode_step", "native", "cpu"))
         return returned
 
     def _detach(self) -> None:
-        active, self._active, self._cache = self._active, None, None
+        active, self._active, self._cache, self._lookahead = self._active, None, None, None
         if active is not None:
             active.mirror.detach()
             if active.mirror.is_spent:

@@ -18,9 +18,13 @@ def _is_recording() -> bool:
     return torch is not None and not torch.compiler.is_compiling() and current.is_recording
 
 
-def _sample(original: Function) -> Function:
+def _require_new_caches() -> None:
     if int(sys.modules["transformers"].__version__.partition(".")[0]) < 5:
         raise Skip("it needs the caches of transformers 5")
+
+
+def _sample(original: Function) -> Function:
+    _require_new_caches()
 
     @functools.wraps(original)
     def sample(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +50,7 @@ def _criteria(original: Function) -> Function:
         if original(self, *args, **kwargs):
             current.decoder = None
             return True
-        return current.decoder is not None and current.decoder.model is self
+        return _own_decoder(self) is not None
 
     return is_compiled
 
@@ -54,10 +58,38 @@ def _criteria(original: Function) -> Function:
 def _compiled_call(original: Function) -> Function:
     @functools.wraps(original)
     def get_compiled_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = current.decoder is not None and current.decoder.model is self
-        return current.decoder if is_ours else original(self, *args, **kwargs)
+        return _own_decoder(self) or original(self, *args, **kwargs)
 
     return get_compiled_call
+
+
+def _own_decoder(model: Any) -> Any:
+    decoder = None if sys.modules["torch"].compiler.is_compiling() else current.decoder
+    return decoder if decoder is not None and decoder.model is model else None
+
+
+def _prepare(original: Function) -> Function:
+    _require_new_caches()
+
+    @functools.wraps(original)
+    def prepare_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and (decoder := _own_decoder(self)):
+            return decoder.prepare(original, *args, kwargs)
+        return original(self, *args, **kwargs)
+
+    return prepare_inputs_for_generation
+
+
+def _update(original: Function) -> Function:
+    _require_new_caches()
+
+    @functools.wraps(original)
+    def update_model_kwargs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and kwargs.keys() <= {"is_encoder_decoder"} and (decoder := _own_decoder(self)):
+            return decoder.update(original, *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    return update_model_kwargs
 
 
 def _capturing(original: Function) -> Function:
@@ -95,6 +127,8 @@ def _row(module: str, attribute: str, replace: Callable[[Function], Function]) -
 _ROWS = [
     _row(_GENERATION, "GenerationMixin._sample", _sample),
     _row(_GENERATION, "GenerationMixin._valid_auto_compile_criteria", _criteria),
+    _row(_GENERATION, "GenerationMixin.prepare_inputs_for_generation", _prepare),
+    _row(_GENERATION, "GenerationMixin._update_model_kwargs_for_generation", _update),
     _row("transformers.modeling_utils", "PreTrainedModel.get_compiled_call", _compiled_call),
     _row("transformers.utils.import_utils", "is_cuda_stream_capturing", _capturing),
     _row("transformers.integrations.flash_attention", "_flash_attention_forward", _flash),

@@ -191,7 +191,7 @@ class Mirror:
         self.tensors = [*self.reserved, *self._states]
         self.writable = [*self.tensors, self._place]
         self._host: list[Any] = []
-        self._is_read = True
+        self.is_read = True
         self._users: list[int] = []
         self.is_spent = False  # the program has kept a view of its tensors, which must not change
         self._lent: list[tuple[dict[Any, Any], Any, Tensor, Tensor]] = []
@@ -206,7 +206,7 @@ class Mirror:
 
     def attach(self, cache: Any, source: Any, is_read: bool = True) -> None:
         """Takes the values of `source`: the cache, or an earlier copy. Unless it `is_read`, it waits for `detach`."""
-        self._is_read, self._users = is_read, list(map(_users, self.tensors))
+        self.is_read, self._users = is_read, list(map(_users, self.tensors))
         for clear in self._clears:
             clear()
         self.length = length(source) or 0
@@ -233,7 +233,7 @@ class Mirror:
     def advance(self) -> None:
         if self._layers:
             self.length += 1
-            if self._is_read:
+            if self.is_read:
                 self._show()
 
     def _show(self) -> None:
@@ -257,13 +257,13 @@ class Mirror:
         """Not if the program has given the cache other tensors."""
         pairs = zip(self._host, self._views, strict=True)
         is_shown = all(layer.keys is keys and layer.values is values for layer, (keys, values) in pairs)
-        if self._is_read and self._shown_layouts() != self._layouts:  # as by `keys.data = ...`
+        if self.is_read and self._shown_layouts() != self._layouts:  # as by `keys.data = ...`
             return False
         return is_shown and all(table.get(key) is ours for table, key, _, ours in self._lent)
 
     def detach(self) -> None:
         """Gives the cache tensors of its own again."""
-        if not self._is_read:
+        if not self.is_read:
             self._show()
         self._views = []
         self._return_states()

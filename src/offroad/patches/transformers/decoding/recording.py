@@ -26,6 +26,11 @@ _TOLERANCES = {torch.bfloat16: 0.08, torch.float16: 0.015}
 _TOLERANCE = 1e-4
 
 
+def precision() -> tuple[Any, ...]:
+    cast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return cast, torch.is_autocast_enabled("cuda"), torch.get_default_dtype()
+
+
 class Inputs:
     """A step's keyword arguments, parted into the cache, the padding mask and the rest."""
 
@@ -40,9 +45,7 @@ class Inputs:
         )
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         forms = [(type(x), x.shape, x.dtype, x.is_cpu) if isinstance(x, Tensor) else x for x in self.leaves]
-        is_cast = torch.is_autocast_enabled("cpu")
-        casts = is_cast and torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cuda")
-        self.form = forms, self.structure, casts, torch.get_default_dtype()
+        self.form = forms, self.structure, precision()
 
     def check(self, model: Any) -> None:
         for leaf in self.leaves:
@@ -126,7 +129,7 @@ class Recording:
             leaves = [torch.zeros_like(x) if isinstance(x, Tensor) else x for x in inputs.leaves]
             self._tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
             self._padding = torch.ones((inputs.batch, capacity), dtype=torch.bool, device="cpu")
-        given = tree_unflatten(leaves, inputs.structure) | {"cache": self.mirror.cache}
+        self._given = given = tree_unflatten(leaves, inputs.structure) | {"cache": self.mirror.cache}
 
         def forward() -> Any:
             masks = _masks(model, given, self._padding) if self.mirror.reserved else None
@@ -169,12 +172,22 @@ class Recording:
         for ours, theirs in zip(self._tensors, inputs.tensors, strict=True):
             ours.copy_(theirs)
         if self.mirror.reserved:
-            shown = self._padding.narrow(1, 0, self.mirror.length + 1)
-            shown.fill_(True) if inputs.mask is None else shown.copy_(inputs.mask)
+            self._padding.fill_(True)
+            if inputs.mask is not None:
+                self._padding.narrow(1, 0, self.mirror.length + 1).copy_(inputs.mask)
+        return self._replay(inputs.cache)
+
+    def run_on(self, token: Tensor, position: Tensor, cache: Any) -> Any:
+        """A step that differs from the one before by an unmasked token alone."""
+        self._given["input_ids"].copy_(token)
+        self._given["position_ids"].copy_(position)
+        return self._replay(cache)
+
+    def _replay(self, cache: Any) -> Any:
         self.program.run()
         self.mirror.advance()
         fields = {name: _handed_out(name, value) for name, value in self._returned.items()}
-        return _filled(self._blank, fields | {"cache": inputs.cache})
+        return _filled(self._blank, fields | {"cache": cache})
 
 
 def _handed_out(name: str, value: Any) -> Any:
