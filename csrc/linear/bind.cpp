@@ -123,10 +123,12 @@ void run_together(const Problem* products, Index count, bool steady, int allowed
   };
   std::vector<Task> tasks;
   // A task starts on cold streams, so small products are cut into few.
-  const Index least = greater(ceil_div(left, 16 * threads), lesser(400'000, ceil_div(left, threads)));
+  const Index share = ceil_div(left, threads), least = greater(ceil_div(left, 16 * threads), lesser(400'000, share));
   for (const Problem* p = products; p < products + count; ++p) {
     for (Index first = 0, size; first < p->outputs; first += size, left -= size * cost(*p)) {
-      size = threads == 1 ? p->outputs : ceil_div(greater(3 * left / (4 * threads), least), cost(*p));
+      // Of a weight that lies by columns, a task reads a piece of each row, and short pieces stream slowly.
+      const Index wanted = p->by_columns ? share : greater(3 * left / (4 * threads), least);
+      size = threads == 1 ? p->outputs : ceil_div(wanted, cost(*p));
       size = lesser(round_up(size, kernel_for(*p, steady).output_step), p->outputs - first);
       tasks.push_back({p, {first, first + size}});
     }

@@ -153,6 +153,55 @@ def test_sampling_streaming_gaps_and_a_cache_that_outgrows_its_room(calls):
     same(got[2], want[2])
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "mamba2"])
+def test_positions_and_masks_over_many_steps(name, calls):
+    def talk():
+        def interfere(ids, scores):
+            step = ids.shape[1] - 100
+            if step == 70:  # the steps in between are eager, and are shown what `generate` holds
+                hooks.append(model.register_forward_pre_hook(look, with_kwargs=True))
+            if step == 30:
+                ids[:, -1] = 5
+            return scores
+
+        def look(_, args, kwargs):
+            seen.append({key: x.view(-1).clone() for key, x in kwargs.items() if isinstance(x, torch.Tensor)})
+
+        seen, hooks, model = [], [], build(name)
+        options = OPTIONS | {"max_new_tokens": 170}
+        plain = model.generate(**prompts(100, 90), **options)
+        return plain, model.generate(**prompts(80, 100), **options, logits_processor=[interfere]), seen
+
+    want = talk()
+    with speedups():
+        got = talk()
+        assert replays(calls) >= 167 + 70, why_eager()
+    same(got[0], want[0])
+    same(got[1], want[1])
+    assert_close(got[2], want[2])
+
+
+@pytest.mark.parametrize("method", ["prepare_inputs_for_generation", "_update_model_kwargs_for_generation"])
+def test_the_program_takes_over_the_positions_inside_a_call(method):
+    def talk():
+        def take_over(ids, scores):
+            def shifted(*args, **kwargs):
+                made = original(*args, **kwargs)
+                return made | {"position_ids": made["position_ids"] + 3}
+
+            if ids.shape[1] == 10:
+                original = getattr(model, method)
+                setattr(model, method, shifted)
+            return scores
+
+        model = build("llama")
+        return model.generate(**prompts(5, 3), **OPTIONS, logits_processor=[take_over])
+
+    want = talk()
+    with speedups():
+        same(talk(), want)
+
+
 class Adapted(torch.nn.Module):
     def __init__(self, base):
         super().__init__()

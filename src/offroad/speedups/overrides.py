@@ -137,7 +137,9 @@ def apply(name: str, late: bool) -> None:
     ledger.undo_within(TARGET)
     if not options.fast_linear:
         return
-    reason = "on the CPU, experts, unmasked attention and multinomial take offroad's ops where those are faster"
+    reason = (
+        "on the CPU, experts, unmasked attention and multinomial take offroad's ops where those are faster"
+    )
     if dtypes := cpu.slow_halves():
         names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
         reason += f", and products, convolutions and attention in {names} run in float32"

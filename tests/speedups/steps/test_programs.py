@@ -8,6 +8,7 @@ from support.steps import check, replayed
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+import offroad
 from offroad.ops.attention import attention
 from offroad.ops.conv1d import conv1d
 from offroad.ops.delta_rule import delta_rule
@@ -31,6 +32,7 @@ OF_FLOATS = [
         -a,
         a.abs(),
         a**2,
+        a**3,
         a.abs() ** -0.5,
     ),
     lambda a, b: (a.abs().sqrt(), a.abs().rsqrt(), a.exp(), a.tanh(), a.sigmoid(), F.silu(a), F.relu(a)),
@@ -47,6 +49,7 @@ OF_FLOATS = [
         a <= 0.1,
         a == a,
         a != b,
+        a.relu().bool(),
         torch.where(a < 0, a, b),
         a.masked_fill(b > 0, -torch.inf),
     ),
@@ -180,6 +183,28 @@ def test_a_new_state_that_is_copied_over_the_old(use):
     ours = [torch.rand(2, 3, 16, 16), torch.zeros(2, 3, 16, 16)]
     got, nodes = record(lambda: step(*ours), ours)
     assert len(nodes) - len(states.updated_in_place(nodes)) == (use == "copied")
+    program, theirs = Program(nodes), [x.clone() for x in ours]
+    for _ in range(3):
+        program.run()
+        assert_close((got, ours), (step(*theirs), theirs), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("use", ["copied", "copied elsewhere", "returned", "state read", "state written"])
+def test_a_scan_of_a_clone_that_is_copied_back(use):
+    def step(state, other):
+        clone = state[1].clone()
+        seen = state * 2 if use == "state read" else state.add_(1) * 1 if use == "state written" else None
+        out = selective_state_update(clone, x, dt, -A, B, C)
+        (other if use == "copied elsewhere" else state)[1].copy_(clone)
+        return out, seen, clone if use == "returned" else None
+
+    x, dt, A, B, C = (torch.rand(shape) for shape in ((2, 32), (2, 32), (32, 16), (2, 16), (2, 16)))
+    selective_state_update = offroad.resolve(
+        "mamba_ssm.ops.triton.selective_state_update.selective_state_update"
+    )
+    ours = [torch.rand(2, 2, 32, 16), torch.zeros(2, 2, 32, 16)]
+    got, nodes = record(lambda: step(*ours), ours)
+    assert len(nodes) - len(states.updated_in_place(nodes)) == 2 * (use == "copied")
     program, theirs = Program(nodes), [x.clone() for x in ours]
     for _ in range(3):
         program.run()

@@ -93,6 +93,8 @@ def _itemwise(kind: str, out: View, *inputs: Any, numbers: torch.dtype | None = 
 
 
 def copy(out: View, x: Any, *_: Any, **__: Any) -> Loops:
+    if out.dtype is torch.bool and type(x) is View and _is_float(x):
+        return _compare("ne", out, x, 0)
     return _itemwise("copy", out, x)
 
 
@@ -130,6 +132,9 @@ def _pow(out: View, x: Any, exponent: Any) -> Loops:
         return None
     if exponent == 2:
         return _itemwise("mul", out, x, x)
+    if exponent == 3 and x.dtype is out.dtype:  # torch rounds the square in bfloat16 alone
+        square = View.new(torch.float32 if x.dtype is torch.float16 else x.dtype, x.shape)
+        return chained(_itemwise("mul", square, x, x), _itemwise("mul", out, square, x))
     return _itemwise("rsqrt", out, x) if exponent == -0.5 else None
 
 

@@ -28,8 +28,9 @@ def is_regular(prepared: dict[str, Any], sequences: Tensor, arguments: dict[str,
 
 
 class Lookahead:
+    position: Tensor  # of the next step, once it has advanced
+
     def __init__(self) -> None:
-        self.position: Tensor | None = None  # of the next step
         self._given: dict[str, Tensor] = {}
         self._coming = deque[tuple[dict[str, Tensor], Tensor]]()
 
