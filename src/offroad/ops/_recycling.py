@@ -42,6 +42,11 @@ def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return result
 
 
+def disown(storage: UntypedStorage) -> None:
+    """Lets it be freed once its tensors are."""
+    _kept.extend([kept for kept in _take_all() if kept is not storage])
+
+
 def _take_all() -> list[UntypedStorage]:
     """One at a time, so that no two threads get the same one."""
     taken = []

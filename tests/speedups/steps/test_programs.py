@@ -189,6 +189,16 @@ def test_a_new_state_that_is_copied_over_the_old(use):
         assert_close((got, ours), (step(*theirs), theirs), atol=0, rtol=0)
 
 
+def test_large_states_are_updated_in_place_too():
+    def step():
+        for state in both:
+            state.copy_(delta_rule(q, q, q, state=state, return_state=True)[1])
+
+    q, both = torch.rand(4, 1, 16, 128), torch.zeros(2, 4, 16, 128, 128).unbind()
+    nodes = record(step, both)[1]
+    assert (len(nodes), len(states.updated_in_place(nodes))) == (4, 2)
+
+
 @pytest.mark.parametrize("use", ["copied", "copied elsewhere", "returned", "state read", "state written"])
 def test_a_scan_of_a_clone_that_is_copied_back(use):
     def step(state, other):

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from offroad.ops import _recycling
+
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -125,6 +127,8 @@ class Trace:
         known = self._known.get(id(storage))
         if known is None or known[0]() is not storage:
             known = self._known[id(storage)] = weakref.ref(storage), Memory(0, None if is_new else storage)
+            if is_new:  # or it would seem to outlast the step
+                _recycling.disown(storage)
         known[1].nbytes = max(known[1].nbytes, storage.nbytes())
         return View.of(tensor, known[1])
 
