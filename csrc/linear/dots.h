@@ -9,7 +9,7 @@ namespace offroad::OFFROAD_ISA::dots {
 namespace {
 
 // A tile of sums stays in registers. A panel of weight rows shares each span of x while that is in L1.
-constexpr int kTileOutputs = 3, kTileRows = kRegisters == 32 ? 8 : 3, kPanelOutputs = 24, kStreamedRows = 2;
+constexpr int kTileOutputs = 3, kTileRows = kRegisters == 32 ? 8 : 3, kPanelOutputs = 24, kStreamedRows = 8;
 constexpr Index kPanelBytes = 192 << 10;
 
 template <class Math>
@@ -246,16 +246,17 @@ void finish(const Problem& p, Range rows, Range outputs, const Vec* totals, Inde
   }
 }
 
-// With a row or two of x, memory is the limit, and it is fastest read as a few long streams.
+// With few rows of x, memory is the limit, and it is fastest read as a few long streams.
 template <class Math, class Format>
 void multiply_in_streams(const Problem p, Range outputs) {
   const Staging staging(p, Math{});
   const Index gap = ceil_div(length(outputs), kTileOutputs);
   const Index ahead = p.opens_pages ? 1792 : p.streams_through_l2 ? 256 : 1024, lead = p.streams_through_l2 ? 2048 : 0;
-  Walk walk{gap, kLanes, kTileOutputs * kLanes, (ahead + lead) / 8, {nullptr, gap * p.weight.row, 64, lead > 0, true, lead}};
+  const Index pace = ceil_div(64, count_passes<Math>(p.rows));
+  Walk walk{gap, kLanes, kTileOutputs * kLanes, (ahead + lead) / 8, {nullptr, gap * p.weight.row, pace, lead > 0, true, lead}};
   Vec totals[kStreamedRows * kTileOutputs * kLanes];
   if (gap < kLanes)
-    for (Vec& total : totals) total = Vec{};
+    for (Index i = 0; i < p.rows * walk.row_gap; ++i) totals[i] = Vec{};
   for (Index first = 0; first < walk.output_gap; first += kLanes) {
     const Index count = lesser(kLanes, walk.output_gap - first);
     for (Index n = 0; n < kTileOutputs; ++n) fetch_per_output(p, outputs.begin + n * gap + first, kLanes);
@@ -278,7 +279,8 @@ void multiply_in_streams(const Problem p, Range outputs) {
 
 template <class Math, class Format>
 void multiply_as(const Problem& p, Range outputs) {
-  if (p.rows <= kStreamedRows) return multiply_in_streams<Math, Format>(p, outputs);
+  // Streams for more than two rows have been timed only on Zen 4.
+  if (p.rows <= (p.streams_through_l2 ? kStreamedRows : 2)) return multiply_in_streams<Math, Format>(p, outputs);
   const Staging staging(p, Math{});
   Vec totals[kRowsAtOnce<Math> * kPanelOutputs + kLanes] = {};
   // A panel is read in short pieces, so the next is fetched meanwhile in address order, which memory serves faster.
