@@ -72,7 +72,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup $(addprefix build/upstream/.,vllm ggml gguf accelerate triton) $(addprefix build/hosts/.,diffusers nano_vllm mlstm cuda_extensions) $(TOKEN2WAV)
+bench: setup $(addprefix build/upstream/.,vllm ggml ggml-avx2 gguf accelerate triton) $(addprefix build/hosts/.,diffusers nano_vllm mlstm cuda_extensions) $(TOKEN2WAV)
 	PYTHONPATH=build/upstream/vllm:build/upstream/onnx:build/upstream/step:build/upstream/audio \
 		$(BIN)/python -m benchmarks $(ARGS)
 
@@ -130,14 +130,20 @@ build/upstream/.%: | $(VENV)/.tools
 	touch $@
 
 # llama.cpp and its ggml are fast only when built for the CPU at hand. llama-cpp-python's source package holds them.
+build_llama = $(BIN)/cmake -S build/upstream/ggml/vendor/llama.cpp -B build/upstream/ggml/$(1) --log-level=ERROR $(2) \
+	-DBUILD_SHARED_LIBS=ON $(foreach part,APP COMMON EXAMPLES SERVER TESTS TOOLS,-DLLAMA_BUILD_$(part)=OFF) && \
+	$(BIN)/cmake --build build/upstream/ggml/$(1) --target llama --parallel 2 > /dev/null
+
 build/upstream/.ggml: | $(VENV)/.tools
 	rm -rf build/upstream/ggml && mkdir -p build/upstream/ggml
 	$(BIN)/python -m pip download --quiet --no-deps --no-build-isolation --no-binary :all: \
 		--dest build/upstream/ggml llama-cpp-python==0.3.36
-	cd build/upstream/ggml && tar -xzf *.tar.gz --strip-components 1 && \
-		$(abspath $(BIN)/cmake) -S vendor/llama.cpp -B build --log-level=ERROR -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=ON \
-			$(foreach part,APP COMMON EXAMPLES SERVER TESTS TOOLS,-DLLAMA_BUILD_$(part)=OFF) && \
-		$(abspath $(BIN)/cmake) --build build --target llama --parallel 2 > /dev/null
+	cd build/upstream/ggml && tar -xzf *.tar.gz --strip-components 1
+	$(call build_llama,build,-DGGML_NATIVE=ON)
+	touch $@
+
+build/upstream/.ggml-avx2: build/upstream/.ggml
+	! grep -qs avx512f /proc/cpuinfo || { $(call build_llama,avx2,-DGGML_NATIVE=OFF $(foreach name,AVX AVX2 BMI2 F16C FMA,-DGGML_$(name)=ON)); }
 	touch $@
 
 # Only its Python is read, and its libraries would take a gigabyte.

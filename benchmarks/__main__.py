@@ -22,6 +22,7 @@ from benchmarks import (
     redirect,
     roofline,
     rounding,
+    sampling,
     serve,
     speech,
     ssm,
@@ -55,8 +56,8 @@ with torch.inference_mode():
         *([gpu] if torch.cuda.is_available() else []),
         growth,
         models,
-        llama,
         rounding,
+        sampling,
         graphs,
         own_kernels,
         extensions,
@@ -66,6 +67,11 @@ with torch.inference_mode():
     ):
         if word in suite.TITLE.lower():
             suite.print_table()
-for suite, run in ((speech, speech.main), (serve, serve.main), (token2wav, token2wav.print_table)):
+for suite, run in (
+    (llama, llama.print_tables),
+    (speech, speech.main),
+    (serve, serve.main),
+    (token2wav, token2wav.print_table),
+):
     if word in suite.TITLE.lower():
         run()

@@ -1,10 +1,11 @@
 """An unchanged transformers script under `offroad run`, beside llama.cpp: `python -m benchmarks.llama [WORD ...]`.
 
-The words choose among the shapes, the formats and the steps.
+The words choose among the shapes, the formats and the steps, and "avx2" holds a CPU with AVX-512 to that.
 """
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -28,8 +29,15 @@ FORMATS = {
 }
 # By name: the batch, the prompt's tokens, and the steps to decode.
 STEPS = {"prefill": (1, 512, 0), "decode": (1, 16, 32), "batch-8": (8, 16, 32), "after-4096": (1, 4096, 32)}
-# A busy neighbour can spoil several turns in a row, so the shorter steps take more.
-TURNS = dict.fromkeys(STEPS, 2) | {"prefill": 4, "decode": 9}
+# Memory's speed jumps from turn to turn, so the median counts, and the shorter steps take more turns.
+TURNS = dict.fromkeys(STEPS, 3) | {"decode": 11}
+HELD_TO_AVX2 = {
+    "OFFROAD_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "LLAMA_CPP_LIB_PATH": str(ggml.FOLDER.parents[1] / "avx2/bin"),
+}
 
 
 def _ask(process, step):
@@ -40,24 +48,31 @@ def _ask(process, step):
     return float(line)
 
 
-def _race(folder, options, files, steps):
-    """The best seconds of offroad and of llama.cpp for each step."""
+def _race(folder, options, files, steps, limits):
+    """For each step, offroad's seconds, and llama.cpp's with the better of flash attention off and on."""
     paths = os.pathsep.join(str(UPSTREAM / name) for name in ("ggml", "gguf"))
-    theirs = os.environ | {"PYTHONPATH": paths, "LLAMA_CPP_LIB_PATH": str(ggml.FOLDER)}
+    theirs = os.environ | {"PYTHONPATH": paths, "LLAMA_CPP_LIB_PATH": str(ggml.FOLDER)} | limits
     commands = [
-        ([sys.executable, "-m", "offroad", "run", *options, HERE / "generate_script.py", folder], None),
+        (
+            [sys.executable, "-m", "offroad", "run", *options, HERE / "generate_script.py", folder],
+            os.environ | limits,
+        ),
         ([sys.executable, HERE / "llama_script.py", *files, str(torch.get_num_threads())], theirs),
     ]
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        sides = [
+        ours, llama = (
             stack.enter_context(subprocess.Popen(command, env=env, **pipes)) for command, env in commands
-        ]
-        for side in sides:
-            _ask(side, (1, 16, 8))
+        )
+        contenders = (ours, ()), (llama, (0,)), (llama, (1,))
+        for side, flash in contenders:
+            _ask(side, (1, 16, 8, *flash))
         for step in steps:
-            rounds = [[_ask(side, STEPS[step]) for side in sides] for _ in range(TURNS[step])]
-            yield [min(times) for times in zip(*rounds, strict=True)]
+            turns = [
+                [_ask(side, STEPS[step] + flash) for side, flash in contenders] for _ in range(TURNS[step])
+            ]
+            first, *others = map(statistics.median, zip(*turns, strict=True))
+            yield first, min(others)
 
 
 def print_table(words=()):
@@ -68,7 +83,10 @@ def print_table(words=()):
         for table in (checkpoints.SHAPES, FORMATS, STEPS)
     )
     columns = [f"{step}: offroad; llama.cpp; speed" for step in steps]
-    harness.print_heading(f"{TITLE}, milliseconds", "shape", "weights", *columns)
+    limits = HELD_TO_AVX2 if "avx2" in words else {}
+    harness.print_heading(
+        f"{TITLE}{', held to AVX2' * bool(limits)}, milliseconds", "shape", "weights", *columns
+    )
     for shape in shapes:
         config = checkpoints.SHAPES[shape]()
         with tempfile.TemporaryDirectory() as scratch:
@@ -81,9 +99,15 @@ def print_table(words=()):
                 if not folder.exists():
                     checkpoints.save_pretrained(config, dtype, folder)
                 checkpoints.save_gguf(config, kind, file)
-                times = _race(folder, options, (file, narrow), steps)
+                times = _race(folder, options, (file, narrow), steps, limits)
                 cells = [f"{ours * 1e3:,.1f}; {peer * 1e3:,.1f}; {peer / ours:.2f}x" for ours, peer in times]
                 harness.print_row(shape, name, *cells)
+
+
+def print_tables():
+    print_table()
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        print_table(["avx2", "prefill", "decode"])
 
 
 if __name__ == "__main__":

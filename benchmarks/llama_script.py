@@ -1,4 +1,4 @@
-"""llama.cpp, through its C interface. It times what standard input asks for, with flash attention on and off.
+"""llama.cpp, through its C interface. It times what standard input asks for.
 
 python llama_script.py FILE NARROW_FILE THREADS
 
@@ -85,7 +85,8 @@ def main(file, narrow_file, threads):
     llama.llama_backend_init()
     models = load(file), load(narrow_file)
     for line in sys.stdin:
-        print(min(measure(*models, int(threads), flash, *json.loads(line)) for flash in (0, 1)), flush=True)
+        *step, flash = json.loads(line)
+        print(measure(*models, int(threads), flash, *step), flush=True)
 
 
 if __name__ == "__main__":
