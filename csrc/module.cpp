@@ -26,6 +26,7 @@ nb::object together(Fields fields, int threads);
 namespace norm { nb::object call(Fields fields, int threads); }
 namespace sampling {
 nb::object ascending(Fields fields, int threads);
+nb::object check_weights(Fields fields, int threads);
 nb::object draw(Fields fields, int threads);
 nb::object top_k(Fields fields, int threads);
 nb::object top_p(Fields fields, int threads);
@@ -66,6 +67,7 @@ nb::object run_if_apart(nb::tuple call, nb::tuple written, int threads, bool gra
 const std::pair<const char*, Native> natives[] = {
     {"ascending", run<sampling::ascending>},
     {"attention", run<attention::call>},
+    {"check_weights", run<sampling::check_weights>},
     {"conv1d", run<conv1d::call>},
     {"delta_rule", run<delta_rule::call>},
     {"delta_rule_prepare", run<delta_rule::prepare>},

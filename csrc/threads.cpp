@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <new>
+#include <optional>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -45,13 +46,15 @@ struct Loop {
   Index count;
   LoopBody body;
   void* context;
+  Denormals denormals;
   std::atomic<Index> taken{0};  // beyond each thread's first
 };
 
 // A thread's first item is always the same, so a repeated call finds its data in that thread's cache.
 void work(void* shared, int thread, int team) {
   Loop& loop = *static_cast<Loop*>(shared);
-  [[maybe_unused]] FlushDenormals flush;
+  std::optional<FlushDenormals> flush;
+  if (loop.denormals == Denormals::flushed) flush.emplace();
   for (Index item = thread; item < loop.count; item = loop.count <= team ? loop.count : team + loop.taken++)
     loop.body(loop.context, item, thread);
 }
@@ -115,9 +118,9 @@ void on_threads(int threads, Job job, void* shared) {
   gomp_parallel(join, &region, unsigned(greater(threads, torch_team_size())), 0);
 }
 
-void parallel_for(Index count, int threads, LoopBody body, void* context) {
+void parallel_for(Index count, int threads, LoopBody body, void* context, Denormals denormals) {
   if (count == 0) return;
-  Loop loop{count, body, context};
+  Loop loop{count, body, context, denormals};
   if (threads == 1 || count == 1) work(&loop, 0, 1);
   else if (!Team::run(threads, work, &loop)) on_threads(threads, work, &loop);
 }

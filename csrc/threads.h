@@ -20,14 +20,16 @@ bool may_spin(int threads);
 using Job = void (*)(void* shared, int thread, int team);
 void on_threads(int threads, Job job, void* shared);
 
-using LoopBody = void (*)(void* context, Index item, int thread);
-void parallel_for(Index count, int threads, LoopBody body, void* context);
+enum class Denormals { flushed, kept };
 
-// Runs body(item, thread) for each item, handed out in order, with denormals flushed to zero.
+using LoopBody = void (*)(void* context, Index item, int thread);
+void parallel_for(Index count, int threads, LoopBody body, void* context, Denormals denormals);
+
+// Runs body(item, thread) for each item, handed out in order.
 template <class Body>
-void parallel_for(Index count, int threads, Body body) {
+void parallel_for(Index count, int threads, Body body, Denormals denormals = Denormals::flushed) {
   parallel_for(count, threads, [](void* self, Index item, int thread) { (*static_cast<Body*>(self))(item, thread); },
-               &body);
+               &body, denormals);
 }
 
 // Aligned memory for one call. The calling thread keeps a small block for its next call.

@@ -48,7 +48,7 @@ bool run_loop(const Loop& loop, const Kernels& kernels, int allowed) {
   parallel_for(ceil_div(total, each), threads, [&](Index part, int) {
     const Range some{part * each, lesser(part * each + each, total)};
     if (!kernels.run(loop, by_columns ? Range{0, rows} : some, by_columns ? some : Range{0, columns})) is_valid = false;
-  });
+  }, Denormals::kept);
   return is_valid;
 }
 

@@ -23,6 +23,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import offroad
 from offroad.base import report
+from offroad.patches.transformers.decoding import recording
 from offroad.speedups.steps import purity
 from offroad.speedups.steps.trace import Unfit
 from offroad.speedups.steps.watch import Watch
@@ -200,6 +201,78 @@ def test_the_program_takes_over_the_positions_inside_a_call(method):
     want = talk()
     with speedups():
         same(talk(), want)
+
+
+def test_steady_steps_are_not_prepared_one_by_one(monkeypatch):
+    prepared, original = [], recording.Inputs.__init__
+    monkeypatch.setattr(recording.Inputs, "__init__", lambda *args: prepared.append(original(*args)))
+    with speedups():
+        build("llama").generate(**prompts(5, 3), **OPTIONS)
+    assert len(prepared) == 2
+
+
+@pytest.mark.parametrize(
+    "way", ["_sample", "_prefill", "a hook that leaves", "a later hook", "get_compiled_call"]
+)
+def test_the_program_gets_hold_of_what_generate_keeps(way):
+    def talk():
+        class Model(transformers.LlamaForCausalLM):
+            pass
+
+        def sample(self, *args, **kwargs):
+            held["cache"] = kwargs["cache"]
+            return super(Model, self)._sample(*args, **kwargs)
+
+        def prefill(self, ids, config, arguments, **options):
+            held["arguments"] = arguments
+            return super(Model, self)._prefill(ids, config, arguments, **options)
+
+        def compiled(self, config):
+            step = super(Model, self).get_compiled_call(config)
+            return lambda input_ids, **rest: step(input_ids=input_ids, **rest)
+
+        def once(_, args, out):
+            held["cache"] = out.cache
+            hook.remove()
+
+        def mask_once(_, args, kwargs):
+            if not held.setdefault("masked", False):
+                kwargs["attention_mask"][:, 2:7], held["masked"] = 0, True
+
+        def edit(ids, scores):
+            if ids.shape[1] == 14 and "arguments" in held:
+                held["arguments"]["attention_mask"][:, 2:7] = 0
+            if ids.shape[1] == 14 and way == "a later hook":
+                model.register_forward_pre_hook(mask_once, with_kwargs=True)
+            for layer in held["cache"].layers if ids.shape[1] == 14 and "cache" in held else ():
+                layer.values = layer.values * 0.1
+            return scores
+
+        held, model = {}, build("llama")
+        model.__class__ = Model
+        if method := {"_sample": sample, "_prefill": prefill, "get_compiled_call": compiled}.get(way):
+            setattr(Model, way, method)
+        if way == "a hook that leaves":
+            hook = model.register_forward_hook(once)
+        return model.generate(**prompts(9, 8), **OPTIONS, logits_processor=[edit])
+
+    want = talk()
+    with speedups():
+        same(talk(), want)
+
+
+def test_ctrl_c_as_a_recording_takes_over_the_cache(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = build("llama")
+    with speedups():
+        want = model.generate(**prompts(5), **OPTIONS)
+        (entry,) = model._offroad_steps.entries
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(entry.outcome.mirror, "_place", types.SimpleNamespace(fill_=interrupt))
+            model.generate(**prompts(5), **OPTIONS)
+        same(model.generate(**prompts(5), **OPTIONS), want)
 
 
 class Adapted(torch.nn.Module):

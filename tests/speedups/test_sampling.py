@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -118,6 +119,39 @@ def test_bad_probabilities_get_torchs_error(value):
     with speedups(), pytest.raises(RuntimeError, match="probabilit"):
         torch.multinomial(weights, 1)
     assert torch.get_rng_state().equal(state)
+
+
+def test_threads_that_share_a_generator_each_get_their_own_numbers():
+    def draws(workers):
+        generator = torch.Generator().manual_seed(1)
+        with ThreadPoolExecutor(workers) as pool:
+            drawn = pool.map(
+                lambda _: torch.multinomial(weights, 1, generator=generator).tolist(), range(2000)
+            )
+            return sorted(drawn), generator.get_state().tolist()
+
+    weights = torch.ones(2, 2048)
+    want = draws(1)
+    with speedups():
+        assert draws(4) == want
+
+
+def test_too_many_categories_get_torchs_error():
+    with speedups(), pytest.raises(RuntimeError, match="cannot exceed"):
+        torch.multinomial(torch.ones(2**24 + 1), 1)
+
+
+def test_a_warper_under_vmap_or_of_a_replaced_class(monkeypatch):
+    class Own(TopKLogitsWarper):
+        def __init__(self):
+            super().__init__(5)
+
+    monkeypatch.setattr("transformers.generation.logits_process.TopKLogitsWarper", Own)
+    scores = torch.randn(2, 3, WIDTH)
+    want = Own()(None, scores)
+    with speedups():
+        assert_close(torch.vmap(lambda rows: Own()(None, rows))(scores), want)
+        assert_close(Own()(None, scores[0]), want[0])
 
 
 def test_other_draws_are_left_to_torch(calls):

@@ -123,7 +123,6 @@ REPLACING_NAMES = {
 }
 
 ACTING_ON: dict[str, tuple[str, ...]] = {
-    "offroad.speedups.pages": ("torch",),  # first, before any tensor is made
     **FOLLOWING_THE_DEVICE,
     "offroad.speedups.products.layers": ("torch",),
     **FOLLOWING_THE_SPEEDUPS,
@@ -140,6 +139,7 @@ ACTING_ON: dict[str, tuple[str, ...]] = {
         "transformers.modeling_utils",
     ),
     "offroad.patches.transformers.warpers": ("transformers.generation.logits_process",),
+    "offroad.patches.transformers.stacking": ("transformers.core_model_loading",),
     "offroad.patches.hub_kernels": ("kernels",),
     "offroad.patches.transformers.offloading": ("transformers.cache_utils",),
     "offroad.patches.transformers.pipelines": ("transformers.pipelines.base",),

@@ -12,12 +12,14 @@ from torch import Tensor
 from offroad.base import options, report
 from offroad.ops import _extension
 
-LEAST_WIDTH = 2048
-_DRAW, _TOP_K, _ASCENDING, _TOP_P = map(_extension.Kernel, ("draw", "top_k", "ascending", "top_p"))
+LEAST_WIDTH, _MOST_WIDTH = 2048, 1 << 24  # torch draws from no more
+_CHECK, _DRAW, _TOP_K, _ASCENDING, _TOP_P = map(
+    _extension.Kernel, ("check_weights", "draw", "top_k", "ascending", "top_p")
+)
 
 
 def is_vocabulary(rows: Tensor) -> bool:
-    return rows.dim() == 2 and rows.shape[1] >= LEAST_WIDTH and options.backend != "portable"
+    return rows.dim() == 2 and LEAST_WIDTH <= rows.shape[1] <= _MOST_WIDTH and options.backend != "portable"
 
 
 def _run(kernel: _extension.Kernel, *fields: Any) -> Tensor | None:
@@ -36,14 +38,12 @@ def top_p(scores: Tensor, p: float, least_kept: int) -> Tensor | None:
     return _run(_TOP_P, scores, ordered, ordered.softmax(-1), 1.0 - p, least_kept)
 
 
-def _draw(probabilities: Tensor, generator: torch.Generator) -> Tensor | None:
-    before = generator.get_state()
-    after = before.clone()
-    drawn = _run(_DRAW, probabilities, after.view(torch.int8))
-    if drawn is None or not torch.equal(generator.get_state(), before):  # another thread has drawn meanwhile
+def _draw(probabilities: Tensor, generator: torch.Generator | None) -> Tensor | None:
+    if type(_CHECK.run((probabilities,))) is not tuple:
         return None
-    generator.set_state(after)
-    return drawn
+    # The numbers that torch's own variates start from. Only an operator can take them safely among threads.
+    uniforms = torch.rand(probabilities.shape, generator=generator, dtype=torch.float64, device="cpu")
+    return _run(_DRAW, probabilities, uniforms.view(torch.int64))
 
 
 @cache
@@ -61,8 +61,7 @@ def multinomial(
     probabilities: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None
 ) -> Tensor | None:
     rows = probabilities[None] if probabilities.dim() == 1 else probabilities
-    generator = generator or torch.default_generator
-    if num_samples != 1 or not is_vocabulary(rows) or generator.device.type != "cpu" or not _draws_as_torch():
+    if num_samples != 1 or not is_vocabulary(rows) or not _draws_as_torch():
         return None
     if (drawn := _draw(rows, generator)) is None:
         return None

@@ -189,6 +189,20 @@ def test_a_new_state_that_is_copied_over_the_old(use):
         assert_close((got, ours), (step(*theirs), theirs), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [5, 40_000])
+def test_loops_keep_denormal_numbers(dtype, size, isa):
+    def step():
+        return x > 0, x.bool(), x / x, x + x, x.float(), x.float().to(dtype)
+
+    x = torch.ones(size, dtype=dtype)
+    got, nodes = record(step, [])
+    program = Program(nodes)
+    x.fill_(1e-39)
+    program.run()
+    assert_close(got, step(), atol=0, rtol=0)
+
+
 def test_large_states_are_updated_in_place_too():
     def step():
         for state in both:

@@ -5,12 +5,12 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
 
-from offroad.base import patching, report
+from offroad.base import report
 from offroad.ops._modes import is_watched
 from offroad.patches.transformers.decoding import fitness, lookahead, mirror, recording
 from offroad.patches.transformers.decoding.recording import Inputs, Recording
@@ -66,7 +66,7 @@ def _obstacle(model: Any, config: Any) -> str | None:
     return None
 
 
-def decoder_for(model: Any, config: Any, prompt: int) -> "Decoder | None":
+def decoder_for(model: Any, config: Any, prompt: int, caller: FrameType) -> "Decoder | None":
     tokens = (config.max_length or sys.maxsize) - prompt
     if not steps.is_on() or tokens < _LEAST_TOKENS or not hasattr(model, "get_compiled_call"):
         return None
@@ -76,18 +76,8 @@ def decoder_for(model: Any, config: Any, prompt: int) -> "Decoder | None":
     library = vars(model).get(_ATTRIBUTE)
     if not isinstance(library, _Library) or library.owner() is not model:
         library = vars(model)[_ATTRIBUTE] = _Library(model)
-    return Decoder(model, library, tokens) if library.lock.acquire(blocking=False) else None
-
-
-def _may_read_cache(model: Any, cache: Any) -> bool:
-    """Between two steps. Keeping a small model's cache up to date takes a twentieth of its step."""
-    methods = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-    is_plain = all(
-        getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
-        and fitness.is_transformers(patching.original_of(getattr(GenerationMixin, name)))
-        for name in methods
-    )
-    return not is_plain or model.is_remote_code() or getattr(cache, "_is_user_defined", False)
+    is_shown = fitness.may_show_cache(model, caller)
+    return Decoder(model, library, tokens, is_shown) if library.lock.acquire(blocking=False) else None
 
 
 def _is_observed() -> bool:
@@ -109,8 +99,8 @@ def _watch(model: Any, library: _Library, cache: Any) -> Watch:
 
 
 class Decoder:
-    def __init__(self, model: Any, library: _Library, tokens: int) -> None:
-        self.model, self._library, self._tokens_left = model, library, tokens
+    def __init__(self, model: Any, library: _Library, tokens: int, is_shown: bool) -> None:
+        self.model, self._library, self._tokens_left, self._is_shown = model, library, tokens, is_shown
         self._is_eager = False
         self._active: Recording | None = None
         self._form: Any = None
@@ -132,7 +122,7 @@ class Decoder:
             is_same = ahead.has_given(arguments) and recording.precision() == self._form[-1]
             if is_same and not _is_observed() and self._can_go_on(active):
                 return {_TOKEN: sequences[:, -1:]}
-            arguments |= ahead.copies(arguments)
+            ahead.hand_over(arguments)
         prepared = original(self.model, sequences, **arguments)
         is_regular = lookahead.is_regular(prepared, sequences, arguments)
         self._lookahead = lookahead.Lookahead() if is_regular else None
@@ -195,7 +185,8 @@ class Decoder:
 
     def _attach(self, found: Recording, inputs: Inputs, source: Any) -> None:
         self._active, self._form, self._cache = found, inputs.form, inputs.cache
-        found.mirror.attach(inputs.cache, source, _may_read_cache(self.model, inputs.cache))
+        is_read = self._is_shown or fitness.may_read_cache(self.model, inputs.cache)
+        found.mirror.attach(inputs.cache, source, is_read)
 
     def _give_up(self, why: str) -> None:
         self._is_eager = True

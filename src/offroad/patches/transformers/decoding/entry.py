@@ -32,7 +32,7 @@ def _sample(original: Function) -> Function:
         if options.fast_linear and input_ids.is_cpu and (config := kwargs.get("generation_config")):
             from offroad.patches.transformers.decoding.decoder import decoder_for
 
-            decoder = decoder_for(self, config, input_ids.shape[1])
+            decoder = decoder_for(self, config, input_ids.shape[1], sys._getframe(1))
         outer, current.decoder = current.decoder, decoder
         try:
             return original(self, input_ids, *args, **kwargs)

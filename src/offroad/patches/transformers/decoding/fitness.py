@@ -5,17 +5,20 @@ Such a step may agree with the eager one at first, and part from it only as the 
 
 import sys
 from collections.abc import Iterable
+from types import FrameType, FunctionType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import cache_utils
+from transformers import GenerationMixin, cache_utils
 
+from offroad.base import patching
 from offroad.patches.transformers.decoding import mirror
 from offroad.speedups.steps.trace import Unfit, found
 from offroad.speedups.steps.watch import Watch
 
 _REPLACED_METHODS = ("update", "get_seq_length", "get_mask_sizes")  # by the mirror's
+_BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _WINDOWED_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
 _OVERLAYS = {"and_mask_function", "or_mask_function"}
 
@@ -23,6 +26,28 @@ _OVERLAYS = {"and_mask_function", "or_mask_function"}
 def is_transformers(function: Any) -> bool:
     """By its globals, since `functools.wraps` gives a function another's module."""
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith("transformers.")
+
+
+def may_show_cache(model: Any, caller: FrameType) -> bool:
+    """Whether the program could get hold of the cache that `generate` has made, before the first decode step."""
+    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    has_hooks = any(hooks) or any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+    return has_hooks or caller.f_globals.get("__name__") != GenerationMixin.__module__
+
+
+def may_read_cache(model: Any, cache: Any) -> bool:
+    """Between two steps. Keeping a small model's cache up to date takes a twentieth of its step."""
+
+    def function(name: str) -> Any:
+        return getattr(method := getattr(model, name, None), "__func__", method)
+
+    names = [
+        name for name, x in vars(GenerationMixin).items() if type(x) is FunctionType and name != "generate"
+    ]
+    is_plain = all(function(name) is getattr(GenerationMixin, name) for name in _BETWEEN_STEPS) and all(
+        is_transformers(patching.original_of(function(name))) for name in (*names, "get_compiled_call")
+    )
+    return not is_plain or model.is_remote_code() or getattr(cache, "_is_user_defined", False)
 
 
 def check_methods(cache: Any) -> None:

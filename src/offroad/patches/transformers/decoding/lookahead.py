@@ -22,6 +22,7 @@ def is_regular(prepared: dict[str, Any], sequences: Tensor, arguments: dict[str,
         all(value is None or type(value) in (bool, int, float, str) for value in others)
         and prepared.get("attention_mask") is arguments.get("attention_mask")
         and type(positions) is type(tokens) is type(arguments.get("position_ids")) is Tensor
+        and not positions.is_floating_point()
         and positions.equal(arguments["position_ids"][..., -1:])
         and tokens.equal(sequences[:, -1:])
     )
@@ -31,6 +32,7 @@ class Lookahead:
     position: Tensor  # of the next step, once it has advanced
 
     def __init__(self) -> None:
+        self._arguments: dict[str, Any] = {}  # that `generate` holds
         self._given: dict[str, Tensor] = {}
         self._coming = deque[tuple[dict[str, Tensor], Tensor]]()
 
@@ -39,6 +41,7 @@ class Lookahead:
         if not self._coming and not self._fill(arguments, extend):
             return False
         self._given, self.position = self._coming.popleft()
+        self._arguments = arguments
         arguments.update(self._given)
         return True
 
@@ -61,6 +64,8 @@ class Lookahead:
     def has_given(self, arguments: dict[str, Any]) -> bool:
         return bool(self._given) and all(arguments.get(name) is view for name, view in self._given.items())
 
-    def copies(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """For an eager step, which may write them or need them contiguous."""
-        return {name: view.clone() for name, view in self._given.items() if arguments.get(name) is view}
+    def hand_over(self, arguments: dict[str, Any]) -> None:
+        """Gives these and `generate` tensors of their own. An eager step may write them, or need them contiguous."""
+        for name, view in self._given.items():
+            if arguments.get(name) is view:
+                arguments[name] = self._arguments[name] = view.clone()

@@ -263,7 +263,7 @@ class Mirror:
 
     def detach(self) -> None:
         """Gives the cache tensors of its own again."""
-        if not self.is_read:
+        if self._host and not self.is_read:  # Ctrl-C may have cut `attach` short
             self._show()
         self._views = []
         self._return_states()
